@@ -6,7 +6,7 @@ Its settings come from MEGAFLOW_* variables, as a worker's do.
 import logging
 from collections.abc import Callable, Mapping
 
-from megaflow.consumers.environment.grading import RUN_TESTS
+from megaflow.infra.sandboxes import Capture
 from megaflow.schemas.actions import Outcome
 from megaflow.wiring import loop
 from megaflow.wiring.deployment import connect
@@ -26,9 +26,12 @@ class Sandbox:
         self._has_acted = True
         return Outcome(output=OUTPUT, exit_code=0, seconds=0)
 
-    async def run_apart(self, command: str, *_: object) -> Outcome:
+    async def run_apart(self, *_: object) -> Outcome:
+        return Outcome(output="", exit_code=0, seconds=0)
+
+    async def capture(self, *_: object) -> Capture:
         """The reward is 1 only if an action ran here, so a sandbox that was rebuilt wrongly shows."""
-        return Outcome(output="" if command == RUN_TESTS else f"reward.txt:{self._has_acted:d}", exit_code=0, seconds=0)
+        return Capture(b"reward.txt:%d" % self._has_acted, 0, True)
 
     async def upload(self, *_: object, replace: bool = True) -> None:
         pass

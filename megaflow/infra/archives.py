@@ -2,17 +2,19 @@
 
 import asyncio
 import gzip
-import hashlib
 import io
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
+from typing import IO
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 import aiohttp
 
 from megaflow.infra.blobs import Blobs
+from megaflow.infra.spool import CHUNK_BYTES, Spool, reader, sha256
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.files import MAX_ARCHIVE_BYTES, Files
 
@@ -23,21 +25,38 @@ MAX_LINK_HOPS = 40
 MODIFIED = 946_684_800
 """The year 2000: fixed, so that Docker's build cache holds, and not 0, which zip files and wheels cannot store."""
 
-Member = tuple[tarfile.TarInfo, bytes]
+Member = tuple[tarfile.TarInfo, IO[bytes] | None]
 
 
 class _Refused(Exception):
     """What is wrong with an archive, before its name is added."""
 
 
-async def pack(files: Files, blobs: Blobs) -> bytes:
+class Packer:
+    """Packs an archive once for all the sandboxes that want it at the same time."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._packed: WeakValueDictionary[str, Spool] = WeakValueDictionary()
+
+    async def pack(self, files: Files) -> Spool:
+        if not files.archive:
+            return await pack(files, self._blobs)
+        key = files.archive.sha256
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            tar = self._packed[key] = self._packed.get(key) or await pack(files, self._blobs)
+        return tar
+
+
+async def pack(files: Files, blobs: Blobs) -> Spool:
     """Raises `BadInput` for a missing, corrupt or unsafe archive, and `Outage` when its server is away."""
     archive = files.archive
     label = "inline files" if archive is None else f"archive {_without_secrets(archive.url or archive.key)}"
     try:
         if archive is None:
             return await asyncio.to_thread(_write, _inline_members(files))
-        data = await (_download(archive.url, label) if archive.url else blobs.get(archive.key))
+        data = await (_download(archive.url, label) if archive.url else blobs.open(archive.key))
         if data is None:
             raise _Refused("not in the blob store; submit the task again")
         return await asyncio.to_thread(_repack, data, archive.sha256)
@@ -54,7 +73,7 @@ def _without_secrets(url: str) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
 
 
-async def _download(url: str, label: str) -> bytes:
+async def _download(url: str, label: str) -> Spool:
     # aiohttp's errors quote the whole URL, so neither their text nor their traceback is passed on.
     try:
         async with (
@@ -73,13 +92,13 @@ async def _download(url: str, label: str) -> bytes:
         raise Outage(f"{label}: the download failed ({type(error).__name__})") from None
 
 
-async def _body(response: aiohttp.ClientResponse) -> bytes:
+async def _body(response: aiohttp.ClientResponse) -> Spool:
     _check_size(response.content_length or 0)
-    body = io.BytesIO()
+    body = Spool()
     async for chunk in response.content.iter_any():
         body.write(chunk)
-        _check_size(body.tell())
-    return body.getvalue()
+        _check_size(len(body))
+    return body
 
 
 def _check_size(size: int) -> None:
@@ -87,15 +106,17 @@ def _check_size(size: int) -> None:
         raise _Refused(f"over the limit of {MAX_ARCHIVE_BYTES >> 20} MiB")
 
 
-def _repack(data: bytes, sha256: str) -> bytes:
+def _repack(data: Spool, wanted: str) -> Spool:
     _check_size(len(data))
-    if (found := hashlib.sha256(data).hexdigest()) != sha256:
-        raise _Refused(f"its sha256 is {found}, not {sha256}")
+    if (found := sha256(data)) != wanted:
+        raise _Refused(f"its sha256 is {found}, not {wanted}")
     try:
-        if data.startswith(GZIP_MAGIC):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_ARCHIVE_BYTES + 1)
-            _check_size(len(data))
-        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+        if data[:2] == GZIP_MAGIC:
+            unzipped, data = gzip.GzipFile(fileobj=reader(data)), Spool()
+            while chunk := unzipped.read(CHUNK_BYTES):
+                data.write(chunk)
+                _check_size(len(data))
+        with tarfile.open(fileobj=reader(data), mode="r:") as tar:
             return _write(_archive_members(tar))
     except (tarfile.TarError, OSError, EOFError, ValueError, zlib.error) as error:
         raise _Refused(f"not a sound tar file, plain or gzipped ({error})") from error
@@ -103,22 +124,24 @@ def _repack(data: bytes, sha256: str) -> bytes:
 
 def _inline_members(files: Files) -> Iterator[Member]:
     for name, text in sorted(files.text.items()):
-        yield _header(name, tarfile.REGTYPE, name in files.executable), text.encode()
+        header, content = _header(name, tarfile.REGTYPE, name in files.executable), text.encode()
+        header.size = len(content)
+        yield header, io.BytesIO(content)
 
 
 def _archive_members(tar: tarfile.TarFile) -> Iterator[Member]:
     for member in tar:
         if member.isreg():
-            _check_size(member.size)  # A sparse file claims more than the archive holds.
-            content = tar.extractfile(member)
-            yield _header(member.name, tarfile.REGTYPE, bool(member.mode & 0o100)), content.read() if content else b""
+            header = _header(member.name, tarfile.REGTYPE, bool(member.mode & 0o100))
+            header.size = member.size
+            yield header, tar.extractfile(member)
         elif member.isdir():
             if _inside(member.name).parts:
-                yield _header(member.name, tarfile.DIRTYPE, executable=True), b""
+                yield _header(member.name, tarfile.DIRTYPE, executable=True), None
         elif member.issym() or member.islnk():
             header = _header(member.name, member.type, member.issym() or bool(member.mode & 0o100))
             header.linkname = member.linkname if member.issym() else str(_inside(member.linkname))
-            yield header, b""
+            yield header, None
         else:
             raise _Refused(f"{member.name!r} is a device or a pipe")
 
@@ -139,19 +162,18 @@ def _inside(name: str) -> PurePosixPath:
     return path
 
 
-def _write(members: Iterable[Member]) -> bytes:
-    buffer = io.BytesIO()
+def _write(members: Iterable[Member]) -> Spool:
+    buffer = Spool()
     headers: dict[str, tarfile.TarInfo] = {}
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
+    with tarfile.open(fileobj=buffer.as_file(), mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
         for header, content in members:
             _check_against_earlier(header, headers)
             headers[header.name] = header
-            header.size = len(content)
-            _check_size(buffer.tell() + header.size)
-            tar.addfile(header, io.BytesIO(content))
+            _check_size(len(buffer) + header.size)
+            tar.addfile(header, content)
     for header in headers.values():
         _check_place(header, headers)
-    return buffer.getvalue()
+    return buffer
 
 
 def _check_against_earlier(header: tarfile.TarInfo, earlier: Mapping[str, tarfile.TarInfo]) -> None:

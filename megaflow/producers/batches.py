@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from megaflow.consumers.agent import agents
+from megaflow.infra.spool import Content
 from megaflow.producers import tasksets
 from megaflow.producers.offshoots import regraded
 from megaflow.producers.programs import program_of
@@ -22,7 +23,7 @@ from megaflow.schemas.tasks import Task
 
 MAX_ROLLOUTS = 5_000_000
 
-Archives = Mapping[str, Callable[[], bytes]]
+Archives = Mapping[str, Callable[[], Content]]
 
 
 @dataclass

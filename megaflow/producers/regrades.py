@@ -13,6 +13,7 @@ from megaflow.bus.backoff import persist
 from megaflow.consumers.agent import agents
 from megaflow.consumers.agent.state import Rollout
 from megaflow.infra.blobs import Blobs
+from megaflow.infra.spool import Content
 from megaflow.producers.offshoots import is_regradable, stopped
 from megaflow.producers.tasksets import Loaded
 from megaflow.schemas import events as e
@@ -31,7 +32,7 @@ class Regrade:
 
     def __init__(self, run: str, blobs: Blobs, grading: Grading | None, sandbox: SandboxKind | None) -> None:
         self.requests: list[e.RolloutRequested] = []
-        self.archives: dict[str, dict[str, Callable[[], bytes]]] = defaultdict(dict)
+        self.archives: dict[str, dict[str, Callable[[], Content]]] = defaultdict(dict)
         self.before: dict[str, float | None] = {}
         """The reward of each rollout that is graded again."""
         self.left_out: dict[str, list[str]] = defaultdict(list)
@@ -102,14 +103,14 @@ class Regrade:
         }
         return work.model_copy(update=copies)
 
-    def _keep(self, request: e.RolloutRequested, name: str, make: Callable[[], bytes]) -> Stored:
+    def _keep(self, request: e.RolloutRequested, name: str, make: Callable[[], Content]) -> Stored:
         key = f"{work_folder(request.run, request.rollout_id)}/{name}"
         self.archives[request.task.name][key] = make
         return Stored(key=key, location=self._blobs.locate(key))
 
-    def _fetch(self, key: str) -> bytes:
-        """Archives are made in a thread, and one at a time, so that a run's work is never all in memory."""
-        data = asyncio.run_coroutine_threadsafe(persist(self._blobs.get, key), self._loop).result()
+    def _fetch(self, key: str) -> Content:
+        """Archives are made in a thread, and one at a time."""
+        data = asyncio.run_coroutine_threadsafe(persist(self._blobs.open, key), self._loop).result()
         if data is None:
             raise BadInput(f"{self._blobs.locate(key)} is missing, so that work cannot be graded again")
         return data

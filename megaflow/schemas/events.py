@@ -323,6 +323,8 @@ class VerifierFinished(Payload):
     """Every number in reward.json."""
     problem: str | None = None
     """Why there is no reward."""
+    cause: str | None = Field(default=None, max_length=100)
+    """Given if that cannot be the agent's doing. The rollout then fails with this `Cause`."""
     outcome: Outcome
     tests: dict[str, TestStatus] = {}
     """Those of a suite that did not pass, or all in the log if the suite lists none."""

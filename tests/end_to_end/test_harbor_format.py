@@ -200,7 +200,7 @@ ODD = {
     },
     "too-large": {
         "toml": 'artifacts = ["/app"]\nverifier.environment_mode = "separate"',
-        "solution": f"{WRITE_ANSWER}; truncate -s 300M /app/large",
+        "solution": f"{WRITE_ANSWER}; truncate -s 1T /app/large",
     },
     "unhealthy": {"toml": OFFLINE + 'healthcheck = { command = "echo refused; exit 7", interval_sec = 0 }'},
 }
@@ -257,7 +257,7 @@ def test_artifacts_that_are_too_large_are_the_agents_fault(solved):
     result = solved["too-large"]
 
     assert (result["status"], result["reward"], result["artifacts"]) == ("graded", 0, None)
-    assert "over the limit of 256 MiB" in trajectory(result)["extra"]["work"]["problem"]
+    assert "more than their sandbox may hold" in trajectory(result)["extra"]["work"]["problem"]
 
 
 def test_a_process_left_behind_cannot_touch_a_separate_verifier(solved):

@@ -1,18 +1,21 @@
 """Packing a task's files for a sandbox."""
 
+import asyncio
 import gzip
 import hashlib
 import io
 import tarfile
 import traceback
+import tracemalloc
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from megaflow.infra import archives
-from megaflow.infra.archives import pack
+from megaflow.infra.archives import Packer, pack
 from megaflow.infra.blobs.folder import FolderBlobs
+from megaflow.infra.spool import reader
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.files import Archive, Files
 
@@ -40,7 +43,7 @@ def tar_of(*members):
 
 
 def opened(data):
-    return tarfile.open(fileobj=io.BytesIO(data), mode="r:")
+    return tarfile.open(fileobj=reader(data), mode="r:")
 
 
 def files_for(data, url=None):
@@ -221,3 +224,21 @@ async def test_an_endless_download_stops_at_the_limit(serve, blobs, monkeypatch)
 
 async def test_a_malformed_url_is_bad_input(blobs):
     await failure(BadInput, f"http://127.0.0.1:port/task.tar?{SECRET}", blobs)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+async def test_a_large_archive_is_packed_once_for_many_and_never_held_in_memory(blobs, compress):
+    data = compress(tar_of(member("large", bytes(48 * 2**20) + b"end")))
+    files, packer = files_for(data), Packer(blobs)
+    await blobs.put(files.archive.key, data)
+
+    tracemalloc.start()
+    try:
+        tars = await asyncio.gather(*(packer.pack(files) for _ in range(4)))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert len(set(map(id, tars))) == 1
+    assert peak < 8 * 2**20
+    assert opened(tars[0]).extractfile("large").read()[-4:] == b"\0end"

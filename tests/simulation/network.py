@@ -143,11 +143,13 @@ class Link:
         await self.travel()
         if self._flakes(0.05):
             raise Outage("the store is away")
-        self.log.blobs[key] = data
+        self.log.blobs[key] = data[:]
 
     async def get(self, key):
         await self.travel()
         return self.log.blobs.get(key)
+
+    open = get
 
     async def delete(self, key):
         await self.travel()

@@ -7,9 +7,8 @@ import asyncio
 import json
 from itertools import pairwise
 
-from megaflow.consumers.environment.grading import RUN_TESTS
 from megaflow.infra.engines import ModelError
-from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes import Capture, ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.models import Answer, Reply, ToolCall
 from megaflow.schemas.rollouts import Cause
@@ -90,10 +89,13 @@ class Sandbox:
 
     async def run_apart(self, command, timeout, variables, user):
         await self._work()
+        return Outcome(output="", exit_code=0, seconds=0.1)
+
+    async def capture(self, command, timeout, limit, user):
+        await self._work()
         is_mute = self._kind == "broken-verifier" or (self._kind == "wrecks-tests" and self._ran)
         is_chain = len(self._ran) == STEPS and all(a[1] == b[0] for a, b in pairwise([["", "start"], *self._ran]))
-        output = "" if is_mute or command == RUN_TESTS else f"reward.txt:{int(is_chain and self._kind == 'right')}"
-        return Outcome(output=output, exit_code=0, seconds=0.1)
+        return Capture(b"" if is_mute else b"reward.txt:%d" % (is_chain and self._kind == "right"), 0, True)
 
     async def upload(self, tar, folder):
         pass

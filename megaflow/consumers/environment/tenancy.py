@@ -1,24 +1,25 @@
 """One sandbox on a host, from its opening to its close, and what each command does in it."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from megaflow.bus.backoff import persist
 from megaflow.consumers.environment import programs, repositories
-from megaflow.consumers.environment.artifacts import ROOT, TooLarge, give_artifacts, take_artifacts
+from megaflow.consumers.environment.artifacts import FROM_THE_IMAGE, ROOT, TooLarge, give_artifacts, take_artifacts
 from megaflow.consumers.environment.endpoint import Endpoint, serving
 from megaflow.consumers.environment.grading import grade
 from megaflow.consumers.environment.readiness import unreadiness
 from megaflow.consumers.environment.repositories.suites import grade_patch
-from megaflow.infra.archives import pack
+from megaflow.infra.archives import Packer
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.sandboxes import ImageUnavailable, Runtime, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Scaffold, scaffold
 from megaflow.infra.scaffolds.kits import Kits, KitUnavailable
+from megaflow.infra.spool import Content, sha256
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files, Stored
@@ -41,16 +42,20 @@ class Premises:
     def sockets(self) -> Path:
         return self.kits.folder / "sockets"
 
-    async def pack(self, files: Files) -> bytes:
-        return await persist(pack, files, self.blobs)
+    @cached_property
+    def _packer(self) -> Packer:
+        return Packer(self.blobs)
 
-    async def store(self, folder: str, suffix: str, data: bytes) -> Stored:
-        key = f"{folder}/{hashlib.sha256(data).hexdigest()[:20]}{suffix}"
+    async def pack(self, files: Files) -> Content:
+        return await persist(self._packer.pack, files)
+
+    async def store(self, folder: str, suffix: str, data: Content) -> Stored:
+        key = f"{folder}/{(await asyncio.to_thread(sha256, data))[:20]}{suffix}"
         await persist(self.blobs.put, key, data)
         return Stored(key=key, location=self.blobs.locate(key))
 
-    async def fetch(self, stored: Stored) -> bytes:
-        data = await persist(self.blobs.get, stored.key)
+    async def fetch(self, stored: Stored) -> Content:
+        data = await persist(self.blobs.open, stored.key)
         if data is None:
             raise BadInput(f"{stored.key} is not in this host's blob store")
         return data
@@ -106,14 +111,15 @@ class Tenancy:
     async def _collect(self, command: e.Collect) -> Work:
         sandbox, premises, repository = self._sandbox, self._premises, self._opening.repository
         patch = artifacts = image = problem = None
+        limit = self._opening.environment.storage_mb * 2**20 + FROM_THE_IMAGE
         try:
             if repository and command.submission is not None:
                 patch = await premises.store(command.folder, ".patch", command.submission.encode(errors="replace"))
             elif repository:
-                taken = await repositories.take_patch(sandbox, repository, self.starting_tree, self._user)
+                taken = await repositories.take_patch(sandbox, repository, self.starting_tree, self._user, limit)
                 patch = await premises.store(command.folder, ".patch", taken)
             if command.artifacts:
-                taken = await take_artifacts(sandbox, command.artifacts)
+                taken = await take_artifacts(sandbox, command.artifacts, limit, self._user)
                 artifacts = await premises.store(command.folder, ".tar", taken)
         except TooLarge as error:
             problem = str(error)

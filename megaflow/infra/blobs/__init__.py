@@ -7,15 +7,19 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from megaflow.infra.spool import Content, Spool
 from megaflow.schemas.errors import BadInput
 
 
 class Blobs(Protocol):
-    async def put(self, key: str, data: bytes) -> None:
+    async def put(self, key: str, data: Content) -> None:
         """Store durably and atomically: a reader gets all of it or none."""
 
     async def get(self, key: str) -> bytes | None:
         """None when there is no such blob."""
+
+    async def open(self, key: str) -> Spool | None:
+        """As `get`, for a blob of any size."""
 
     async def download(self, key: str, target: Path) -> bool:
         """Copy a blob of any size to a file, in bounded memory. False, and no file, when there is no such blob."""

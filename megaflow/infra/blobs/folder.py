@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from megaflow.infra.blobs import checked
+from megaflow.infra.spool import Content, Spool, chunks
 from megaflow.schemas.errors import BadInput, Outage
 
 T = TypeVar("T")
@@ -31,11 +32,14 @@ class FolderBlobs:
     async def __aexit__(self, *_: object) -> None:
         pass
 
-    async def put(self, key: str, data: bytes) -> None:
+    async def put(self, key: str, data: Content) -> None:
         await self._off_loop(lambda: _write(self._path(key), data))
 
     async def get(self, key: str) -> bytes | None:
         return await self._off_loop(lambda: _read(self._path(key)))
+
+    async def open(self, key: str) -> Spool | None:
+        return await self._off_loop(lambda: _open(self._path(key)))
 
     async def download(self, key: str, target: Path) -> bool:
         return await self._off_loop(lambda: _copy(self._path(key), target))
@@ -69,12 +73,12 @@ class FolderBlobs:
             raise kind(f"cannot use {error.filename2 or error.filename or self._root}: {error.strerror}") from error
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: Content) -> None:
     _make_folder(path.parent)
     draft = path.with_name(UNFINISHED + secrets.token_hex(8))
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            file.writelines(chunks(data))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -87,6 +91,13 @@ def _write(path: Path, data: bytes) -> None:
 def _read(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
+    except NO_SUCH_BLOB:
+        return None
+
+
+def _open(path: Path) -> Spool | None:
+    try:
+        return Spool.of_file(path.open("rb"))
     except NO_SUCH_BLOB:
         return None
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTT
 
 from megaflow.infra.blobs import checked
 from megaflow.infra.clouds.ram_role import RamRole
+from megaflow.infra.spool import Content, Spool, chunks
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.settings import S3Settings
 
@@ -22,6 +23,7 @@ URL = re.compile(r"s3://(?P<bucket>[\w.-]+)(?:/(?P<prefix>.*?))?/?", re.ASCII)
 GREETING_SECONDS = 10
 DELETES_AT_ONCE = 16
 CHUNK_BYTES = 2**22
+PART_BYTES = 2**25
 WRONG_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 
 
@@ -66,26 +68,26 @@ class S3Blobs:
     async def __aexit__(self, *_: object) -> None:
         await self._opened.aclose()
 
-    async def put(self, key: str, data: bytes) -> None:
+    async def put(self, key: str, data: Content) -> None:
         with self._as_outage():
-            await self._client.put_object(Bucket=self._bucket, Key=self._full(key), Body=data)
+            if len(data) <= PART_BYTES:
+                await self._client.put_object(Bucket=self._bucket, Key=self._full(key), Body=data[:])
+            else:
+                await self._put_in_parts({"Bucket": self._bucket, "Key": self._full(key)}, data)
 
     async def get(self, key: str) -> bytes | None:
-        with self._as_outage(), suppress(self._client.exceptions.NoSuchKey):
-            reply = await self._client.get_object(Bucket=self._bucket, Key=self._full(key))
-            async with reply["Body"]:
-                return bytes(await reply["Body"].read())
-        return None
+        parts: list[bytes] = []
+        return b"".join(parts) if await self._read(key, parts.append) else None
+
+    async def open(self, key: str) -> Spool | None:
+        spool = Spool()
+        return spool if await self._read(key, spool.write) else None
 
     async def download(self, key: str, target: Path) -> bool:
-        with self._as_outage(), suppress(self._client.exceptions.NoSuchKey):
-            reply = await self._client.get_object(Bucket=self._bucket, Key=self._full(key))
-            async with reply["Body"]:
-                with target.open("wb") as file:
-                    async for chunk in reply["Body"].iter_chunks(CHUNK_BYTES):
-                        await asyncio.to_thread(file.write, chunk)
-            return True
-        return False
+        with target.open("wb") as file:
+            if not (found := await self._read(key, file.write)):
+                target.unlink()
+        return found
 
     async def delete(self, key: str) -> None:
         with self._as_outage():
@@ -106,6 +108,31 @@ class S3Blobs:
 
     def locate(self, key: str) -> str:
         return f"s3://{self._bucket}/{self._full(key)}"
+
+    async def _put_in_parts(self, place: dict[str, str], data: Content) -> None:
+        upload = {**place, "UploadId": (await self._client.create_multipart_upload(**place))["UploadId"]}
+        try:
+            parts = []
+            for number, body in enumerate(chunks(data, PART_BYTES), 1):
+                reply = await self._client.upload_part(**upload, PartNumber=number, Body=body)
+                parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+            await self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+        except BaseException:
+            with suppress(ClientError, BotoCoreError):
+                await self._client.abort_multipart_upload(**upload)
+            raise
+
+    async def _read(self, key: str, write: Callable[[bytes], object]) -> bool:
+        with self._as_outage(), suppress(self._client.exceptions.NoSuchKey):
+            reply = await self._client.get_object(Bucket=self._bucket, Key=self._full(key))
+            async with reply["Body"]:
+                async for chunk in reply["Body"].iter_chunks(CHUNK_BYTES):
+                    if reply["ContentLength"] > CHUNK_BYTES:
+                        await asyncio.to_thread(write, chunk)
+                    else:
+                        write(chunk)
+            return True
+        return False
 
     def _full(self, key: str) -> str:
         return self._prefix + checked(key)

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from megaflow.infra.spool import Content, Spool
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import MegaFlowError
@@ -13,7 +14,7 @@ from megaflow.schemas.tasks import Environment
 PUSH_SECONDS = 3600
 """How long `Sandbox.push` may take."""
 
-Pack = Callable[[Files], Awaitable[bytes]]
+Pack = Callable[[Files], Awaitable[Content]]
 """Turns a task's files into a plain tar file whose members all stay below its root."""
 
 
@@ -27,6 +28,14 @@ class Capture(NamedTuple):
     """None when the command timed out."""
     is_whole: bool
     """False if there was more than the limit."""
+
+
+class Download(NamedTuple):
+    """A `Capture` that may be too large for memory."""
+
+    data: Spool
+    exit_code: int | None
+    is_whole: bool
 
 
 class ImageUnavailable(MegaFlowError):
@@ -69,7 +78,10 @@ class Sandbox(Protocol):
     async def capture(self, command: str, timeout: float, limit: int, user: str | None = None) -> Capture:
         """As `run_apart`, but keep the first `limit` bytes of its output as they are."""
 
-    async def upload(self, tar: bytes, folder: str, *, replace: bool = True) -> None:
+    async def download(self, command: str, timeout: float, limit: int, user: str | None = None) -> Download:
+        """As `capture`, for output of any size."""
+
+    async def upload(self, tar: Content, folder: str, *, replace: bool = True) -> None:
         """Make `folder` hold the tar file's content and, if `replace`, nothing else, whatever was at that path.
 
         The files are the agent's user's, except in /tests.

@@ -112,6 +112,10 @@ class Namespaces:
             self._unsent += data
             self._flush()
 
+    @property
+    def unsent(self) -> int:
+        return len(self._unsent)
+
     def _flush(self) -> None:
         try:
             del self._unsent[: os.write(self._input.fileno(), self._unsent)]

@@ -16,6 +16,7 @@ from docker.errors import APIError, NotFound
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes.supervisor import Channel
+from megaflow.infra.spool import Content, reader
 
 log = structlog.get_logger()
 
@@ -99,6 +100,10 @@ class SandboxContainer(Container):
         elif self._writer and not self._writer.is_closing():
             self._writer.write(data)
 
+    @property
+    def unsent(self) -> int:
+        return self._writer.transport.get_write_buffer_size() if self._writer else 0
+
     async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
         await asyncio.wait([self._starting])
         if self._starting.exception():
@@ -109,8 +114,8 @@ class SandboxContainer(Container):
                 return
             yield Channel(channel), await self._reader.readexactly(size)
 
-    async def put(self, tar: bytes, folder: str) -> None:
-        await self._api.call(lambda client: client.put_archive(self.name, folder, tar))
+    async def put(self, tar: Content, folder: str) -> None:
+        await self._api.call(lambda client: client.put_archive(self.name, folder, reader(tar)))
 
     async def blame(self, symptom: str, *, ended: bool) -> SandboxLost | SandboxWrecked:
         try:

@@ -1,7 +1,6 @@
 """A sandbox in a container, whose first process is root's and runs each command as the user that it is meant for."""
 
 import asyncio
-import io
 import tarfile
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
@@ -17,6 +16,7 @@ from megaflow.infra.sandboxes.fetch import Image
 from megaflow.infra.sandboxes.images import Images
 from megaflow.infra.sandboxes.shell import ShellSandbox
 from megaflow.infra.sandboxes.supervisor import assignments
+from megaflow.infra.spool import Content, Spool, reader
 
 TESTS = "/tests"
 
@@ -74,7 +74,7 @@ class DockerSandbox(ShellSandbox):
             await self._confirm_alive()
             raise
 
-    async def upload(self, tar: bytes, folder: str, *, replace: bool = True) -> None:
+    async def upload(self, tar: Content, folder: str, *, replace: bool = True) -> None:
         owner = self._agent
         if folder == TESTS:
             owner = ROOT
@@ -91,7 +91,7 @@ class DockerSandbox(ShellSandbox):
         elif owner.is_root or (await self._try_unpacking(tar, folder, await self._switch_to(owner))).exit_code != 0:
             await self._unpack(tar, folder)
 
-    async def _furnish(self, tar: bytes | None) -> None:
+    async def _furnish(self, tar: Content | None) -> None:
         if not self._agent.is_root:
             await self._do(f"{self.workdir} cannot be made", _OWN_FOLDER, self.workdir, self._agent.owner)
         is_plain = self._has_tar and self._agent.is_root
@@ -140,7 +140,7 @@ class DockerSandbox(ShellSandbox):
         await self._do(f"/logs cannot be given to {account.name}", _HAND_OVER, account.owner, *self._lent)
         self._holder = account
 
-    async def _put(self, tar: bytes, folder: str, owner: Account) -> None:
+    async def _put(self, tar: Content, folder: str, owner: Account) -> None:
         """The engine unpacks it."""
         owned = await asyncio.to_thread(_owned_by, tar, owner)
         await self._confirm_alive()
@@ -152,14 +152,14 @@ class DockerSandbox(ShellSandbox):
             raise SandboxLost(f"the Docker engine does not answer: {cause(error)}") from error
 
 
-def _owned_by(tar: bytes, owner: Account) -> bytes:
-    owned = io.BytesIO()
-    with tarfile.open(fileobj=io.BytesIO(tar)) as source, tarfile.open(fileobj=owned, mode="w") as target:
+def _owned_by(tar: Content, owner: Account) -> Spool:
+    owned = Spool()
+    with tarfile.open(fileobj=reader(tar)) as source, tarfile.open(fileobj=owned.as_file(), mode="w") as target:
         members = source.getmembers()
         for member in [*_implied_folders(members), *members]:
             member.uid, member.gid, member.uname, member.gname = owner.uid, owner.gid, "", ""
             target.addfile(member, source.extractfile(member) if member.isreg() else None)
-    return owned.getvalue()
+    return owned
 
 
 def _implied_folders(members: list[tarfile.TarInfo]) -> Iterator[tarfile.TarInfo]:

@@ -1,6 +1,5 @@
 """Gets one image into the engine, and keeps it from eviction for as long as anyone holds it."""
 
-import io
 import math
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -21,6 +20,7 @@ from megaflow.infra.sandboxes.record import Lease, short
 from megaflow.infra.sandboxes.shelf import Shelf
 from megaflow.infra.sandboxes.transfers import Transfer, Transfers
 from megaflow.infra.sandboxes.turns import Ticket, Turns
+from megaflow.infra.spool import Content, reader
 from megaflow.schemas.files import Files
 
 log = structlog.get_logger()
@@ -108,14 +108,14 @@ class Fetch:
         transfer = Transfer(f"pull {source}", request, resolve_repository_name(source)[0], self._timeout, tries)
         await self._dock.transfers.run(transfer, self._turn)
 
-    async def _build(self, tar: bytes) -> Image:
+    async def _build(self, tar: Content) -> Image:
         network = None if self._dock.has_bridge else "none"
         options = {"tag": self._key, "rm": True, "forcerm": True, "network_mode": network, "custom_context": True}
 
         def request(client: Any) -> Iterator[dict[str, Any]]:
             steps: list[Lease] = []
             try:
-                for entry in client.build(fileobj=io.BytesIO(tar), decode=True, **options):
+                for entry in client.build(fileobj=reader(tar), decode=True, **options):
                     if step := _STEP.fullmatch(entry.get("stream", "")):
                         steps.append(self._dock.shelf.record.lease(step[1]))
                         self._made[f"sha256:{step[1]}"] = None

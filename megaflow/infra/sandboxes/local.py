@@ -16,6 +16,7 @@ from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, Sa
 from megaflow.infra.sandboxes.bubblewrap import Bubblewrap, Namespaces
 from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox, require_root
 from megaflow.infra.sandboxes.supervisor import quote
+from megaflow.infra.spool import Content
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.tasks import Environment
@@ -83,7 +84,7 @@ class LocalRuntime:
         return 0
 
     async def _open(
-        self, bubblewrap: Bubblewrap, environment: Environment, tar: bytes | None, mounts: Mounts
+        self, bubblewrap: Bubblewrap, environment: Environment, tar: Content | None, mounts: Mounts
     ) -> Sandbox:
         try:
             sandbox = ShellSandbox(Namespaces(bubblewrap, environment, mounts), self._sandboxes)

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from megaflow.infra.spool import Spool
+from megaflow.schemas.errors import Outage
+
 KEPT_BYTES = 16 * 1024
 _LONGEST_MARK = 64
 _WORD = re.compile(rb"(begin|late|ready|exiting|died|(?:died)?\d{1,3})\n")
@@ -34,13 +37,35 @@ class Excerpt:
         return (self.head + gap.encode() + self._tail).decode(errors="replace")
 
 
+class Spooled(Excerpt):
+    """The first `limit` bytes of some output, on disk."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(0)
+        self._limit = limit
+        self.spool = Spool()
+        self.failure: Outage | None = None
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        try:
+            if not self.failure:
+                self.spool.write(data[: self._limit - len(self.spool)])
+        except Outage as error:
+            self.failure = error
+
+    @property
+    def fits_in_head(self) -> bool:
+        return self._size <= self._limit
+
+
 class Reply:
     """What lies between a request's `begin` mark and its next mark, whose word says how the request ended."""
 
-    def __init__(self, mark: str, kept: int = KEPT_BYTES) -> None:
+    def __init__(self, mark: str, kept: int | Excerpt = KEPT_BYTES) -> None:
         self._mark = b"\x1e" + mark.encode()
         self._pending = b""
-        self.text = Excerpt(kept)
+        self.text = Excerpt(kept) if isinstance(kept, int) else kept
         self.begun = False
         self.ending = ""
 

@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.resources import files
 
-from megaflow.infra.sandboxes import Capture, ImageUnavailable, SandboxLost, SandboxWrecked
-from megaflow.infra.sandboxes.replies import KEPT_BYTES, Reply
+from megaflow.infra.sandboxes import Capture, Download, ImageUnavailable, SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, Reply, Spooled
 from megaflow.infra.sandboxes.supervisor import PATIENCE, Channel, Enclosure, Supervisor, assignments, quote
+from megaflow.infra.spool import Content
 from megaflow.schemas.actions import Outcome
 
 DEFAULT_WORKDIR = "/app"
@@ -68,7 +69,7 @@ class ShellSandbox:
                 error.build_log = error.build_log or self.build_log
             raise
 
-    async def prepare(self, workdir: str, variables: Mapping[str, str], tar: bytes | None, first: str = "") -> None:
+    async def prepare(self, workdir: str, variables: Mapping[str, str], tar: Content | None, first: str = "") -> None:
         """Have PID 1 run the line `first`, then fill the working folder and start the shell."""
         self.workdir = workdir
         self._supervisor.evaluate(first)
@@ -106,11 +107,19 @@ class ShellSandbox:
         await self._confirm_alive_if_killed(output)
         return Capture(bytes(output.text.head), output.exit_code, output.text.fits_in_head)
 
+    async def download(self, command: str, timeout: float, limit: int, user: str | None = None) -> Download:
+        kept = Spooled(limit)
+        output = await self._run_apart(command, timeout, {}, user, kept)
+        await self._confirm_alive_if_killed(output)
+        if kept.failure:
+            raise SandboxLost(f"its host {kept.failure}")
+        return Download(kept.spool, output.exit_code, kept.fits_in_head)
+
     async def push(self, name: str) -> str:
         raise ImageUnavailable("the local sandbox cannot be pushed as an image: use --sandbox docker")
 
     async def _run_apart(
-        self, command: str, timeout: float, variables: Mapping[str, str], user: str | None, kept: int
+        self, command: str, timeout: float, variables: Mapping[str, str], user: str | None, kept: int | Excerpt
     ) -> Reply:
         await self._become(user, apart=True)
         supervisor, script = self._supervisor, _encode(command)
@@ -132,7 +141,7 @@ class ShellSandbox:
             raise await self._blame("bash no longer starts in it")
         return output
 
-    async def upload(self, tar: bytes, folder: str, *, replace: bool = True) -> None:
+    async def upload(self, tar: Content, folder: str, *, replace: bool = True) -> None:
         if replace:
             await self._empty(folder)
         await self._unpack(tar, folder)
@@ -147,7 +156,7 @@ class ShellSandbox:
         """Tell PID 1 whose the next shell or command apart is."""
         require_root(user)
 
-    async def _furnish(self, tar: bytes | None) -> None:
+    async def _furnish(self, tar: Content | None) -> None:
         await self._do(f"{self.workdir} cannot be made", _FURNISH, self.workdir)
         if tar:
             await self._unpack(tar, self.workdir)
@@ -155,10 +164,10 @@ class ShellSandbox:
     async def _empty(self, folder: str) -> None:
         await self._do(f"files cannot be put in {folder}", _EMPTY, folder.rstrip("/"))
 
-    async def _unpack(self, tar: bytes, folder: str) -> None:
+    async def _unpack(self, tar: Content, folder: str) -> None:
         await self._require(await self._try_unpacking(tar, folder, []), f"files cannot be put in {folder}")
 
-    async def _try_unpacking(self, tar: bytes, folder: str, switch: list[str]) -> Reply:
+    async def _try_unpacking(self, tar: Content, folder: str, switch: list[str]) -> Reply:
         return await self._supervisor.ask("mf_unpack", len(tar), folder, *switch, payload=tar)
 
     async def _do(self, symptom: str, script: str, *arguments: str) -> None:

@@ -10,7 +10,8 @@ from importlib.resources import files
 from typing import Protocol
 
 from megaflow.infra.sandboxes import SandboxLost, SandboxWrecked
-from megaflow.infra.sandboxes.replies import KEPT_BYTES, Reply
+from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, Reply
+from megaflow.infra.spool import CHUNK_BYTES, Content, chunks
 
 _SCRIPT = files(__package__).joinpath("supervisor.bash").read_bytes()
 
@@ -36,6 +37,10 @@ class Enclosure(Protocol):
 
     def write(self, data: bytes) -> None:
         """Queue bytes for PID 1's standard input."""
+
+    @property
+    def unsent(self) -> int:
+        """How many bytes are still queued."""
 
     def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
         """Yield what PID 1 and its children write, until the enclosure ends."""
@@ -79,7 +84,7 @@ class Supervisor:
         self._mark = secrets.token_hex(8)
         return self._mark
 
-    def expect(self, channel: Channel, kept: int = KEPT_BYTES) -> Reply:
+    def expect(self, channel: Channel, kept: int | Excerpt = KEPT_BYTES) -> Reply:
         self._due[channel] = Reply(self._mark, kept)
         self._asked.set()
         return self._due[channel]
@@ -94,11 +99,12 @@ class Supervisor:
         if not self._listener.done():
             self._enclosure.write(f"\n{self._key} {line}\n".encode() + payload)
 
-    async def ask(self, request: str, *words: str | int, payload: bytes = b"", kept: int = KEPT_BYTES) -> Reply:
+    async def ask(self, request: str, *words: str | int, payload: Content = b"", kept: int = KEPT_BYTES) -> Reply:
         """Make a request that PID 1 answers by itself."""
         mark = self.begin()
         reply = self.expect(Channel.CONTROL, kept)
-        self.send(request, mark, *words, payload=payload)
+        self.send(request, mark, *words)
+        await self._stream(payload)
         await self.insist(lambda: bool(reply.ending), seconds=PATIENCE + len(payload) / 2**20)
         return reply
 
@@ -143,6 +149,16 @@ class Supervisor:
         finally:
             self._listener.cancel()
             await asyncio.wait([self._listener])
+
+    async def _stream(self, payload: Content) -> None:
+        """PID 1 has been told its size, so it would take the next request for the rest of one that is broken off."""
+        try:
+            for chunk in chunks(payload):
+                await self.insist(lambda: self._enclosure.unsent <= 4 * CHUNK_BYTES)
+                self._enclosure.write(chunk)
+        except asyncio.CancelledError:
+            self._failure = self._failure or SandboxLost("an upload to it was cancelled")
+            raise
 
     def _raise_failure(self) -> None:
         if self._failure:

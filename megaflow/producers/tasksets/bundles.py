@@ -1,15 +1,16 @@
 """Turns files into `Files`: inline when they are a little text, otherwise a tar file that depends on content alone."""
 
-import hashlib
 import io
 import tarfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from megaflow.infra.spool import Content, Spool, sha256
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import MAX_ARCHIVE_BYTES, Archive, Files
 
@@ -29,8 +30,12 @@ class Entry:
     def size(self) -> int:
         return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content or b"")
 
+    def open(self) -> IO[bytes]:
+        return self.content.open("rb") if isinstance(self.content, Path) else io.BytesIO(self.content or b"")
+
     def read(self) -> bytes:
-        return self.content.read_bytes() if isinstance(self.content, Path) else self.content or b""
+        with self.open() as file:
+            return file.read()
 
 
 @dataclass
@@ -38,7 +43,7 @@ class Bundler:
     """Bundles the folders of one task, and remembers how to make their archives."""
 
     source: str
-    archives: dict[str, Callable[[], bytes]] = field(default_factory=dict)
+    archives: dict[str, Callable[[], Content]] = field(default_factory=dict)
 
     def bundle_text(self, files: Mapping[str, str]) -> Files:
         return self.bundle([Entry(name, text.encode()) for name, text in files.items()])
@@ -54,7 +59,7 @@ class Bundler:
         # The bytes are dropped and made again on demand, so a set of large tasks never sits in memory at once.
         tar = _tar(entries)
         _check_size(len(tar), where)
-        archive = Archive(sha256=hashlib.sha256(tar).hexdigest())
+        archive = Archive(sha256=sha256(tar))
         self.archives[archive.key] = partial(_remake, entries, archive, where)
         return Files(archive=archive)
 
@@ -77,13 +82,13 @@ def _inline(entries: Sequence[Entry]) -> Files | None:
     return Files(text=text, executable=[entry.name for entry in entries if entry.executable])
 
 
-def _tar(entries: Sequence[Entry]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
+def _tar(entries: Sequence[Entry]) -> Spool:
+    buffer = Spool()
+    with tarfile.open(fileobj=buffer.as_file(), mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
         for entry in entries:
-            content = entry.read()
-            tar.addfile(_header(entry, len(content)), io.BytesIO(content))
-    return buffer.getvalue()
+            with entry.open() as content:
+                tar.addfile(_header(entry, entry.size), content)
+    return buffer
 
 
 def _header(entry: Entry, size: int) -> tarfile.TarInfo:
@@ -98,11 +103,11 @@ def _header(entry: Entry, size: int) -> tarfile.TarInfo:
     return header
 
 
-def _remake(entries: Sequence[Entry], archive: Archive, where: str) -> bytes:
+def _remake(entries: Sequence[Entry], archive: Archive, where: str) -> Spool:
     try:
         tar = _tar(entries)
     except OSError as error:
-        raise BadInput(f"{error.filename or where}: {error.strerror}") from error
-    if hashlib.sha256(tar).hexdigest() != archive.sha256:
+        raise BadInput(f"{error.filename or where}: {error.strerror or error}") from error
+    if sha256(tar) != archive.sha256:
         raise BadInput(f"{where}: changed while it was being read; try again")
     return tar

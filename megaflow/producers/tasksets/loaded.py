@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from megaflow.infra.spool import Content
 from megaflow.schemas.tasks import Task
 
 MAX_INSTRUCTION_BYTES = 256 * 2**10
@@ -16,7 +17,7 @@ class Loaded:
     task: Task
     source: str
     """The task's folder, or where its row is."""
-    archives: Mapping[str, Callable[[], bytes]]
+    archives: Mapping[str, Callable[[], Content]]
     """For each `Archive.key` in the task, a function that makes the tar file. It reads the disk, so it blocks."""
     row: Mapping[str, object] | None = None
     """The columns as they were read, or None for a folder."""

@@ -77,10 +77,10 @@ HIDING_PLACES = {
 }
 
 
-async def patch_of(sandbox, edit, repository=REPOSITORY, grading="official"):
+async def patch_of(sandbox, edit, repository=REPOSITORY, grading="official", limit=2**30):
     start = await repositories.prepare(sandbox, repository, grading, None)
     await say(sandbox, f"(set -e; cd /repo; {edit})")
-    return await repositories.take_patch(sandbox, repository, start, None)
+    return (await repositories.take_patch(sandbox, repository, start, None, limit))[:]
 
 
 async def apply(sandbox, patch, grading="official"):
@@ -170,11 +170,20 @@ async def test_a_wrong_path_is_the_images_fault(fresh, path, cause):
         await repositories.prepare(await fresh(START), Repository(path=path), "official", None)
 
 
-async def test_a_destroyed_record_is_a_wreck_and_a_huge_patch_is_refused(fresh):
+async def test_a_destroyed_record_is_a_wreck_and_a_patch_larger_than_the_sandbox_is_refused(fresh):
     with pytest.raises(SandboxWrecked):
         await patch_of(await fresh(START), "rm -r /var/lib/.starting-tree")
     with pytest.raises(TooLarge):
-        await patch_of(await fresh(START), "seq 5000000 > numbers")
+        await patch_of(await fresh(START), "seq 500000 > numbers", limit=2**20)
+
+
+@pytest.mark.parametrize("grading", ["official", "hardened"])
+async def test_a_patch_of_40_mib_arrives_whole(fresh, grading):
+    patch, graders = await patch_of(await fresh(START), "seq 5000000 > numbers"), await fresh(START)
+
+    finished = await apply(graders, patch, grading)
+
+    assert (len(patch) >> 20, finished.reward, await say(graders, "tail -1 /repo/numbers")) == (41, 1, "5000000\n")
 
 
 async def test_in_docker_a_user_other_than_root_gets_a_repository_of_its_own(docker_engine, monkeypatch):
@@ -186,6 +195,8 @@ async def test_in_docker_a_user_other_than_root_gets_a_repository_of_its_own(doc
 
         start = await repositories.prepare(agents, REPOSITORY, "hardened", "nobody")
         await say(agents, f"{IDENTITY}; cd /repo; echo fixed > code; git commit -qam mine")
-        finished = await apply(graders, await repositories.take_patch(agents, REPOSITORY, start, "nobody"), "hardened")
+        finished = await apply(
+            graders, await repositories.take_patch(agents, REPOSITORY, start, "nobody", 2**30), "hardened"
+        )
 
         assert (finished.reward, await say(graders, "whoami; cat /repo/code")) == (1, "nobody\nfixed\n")

@@ -147,7 +147,7 @@ def grade(fresh, mounts):
             agents = await fresh(*PROJECT)
             start = await repositories.prepare(agents, repository, grading, None)
             await say(agents, f"(set -e; cd /repo; {edit}\n)")
-            patch = await repositories.take_patch(agents, repository, start, None)
+            patch = await repositories.take_patch(agents, repository, start, None, 2**30)
         files = {"text": {"test.sh": script, "test.patch": HIDDEN_TESTS}}
         verifier = Verifier(files=files, suite=suite, timeout=timeout)
         command = e.Grade(sandbox=1, verifier=verifier, repository=repository, grading=grading, **fields)

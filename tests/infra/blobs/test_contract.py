@@ -8,6 +8,7 @@ import pytest
 
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.infra.blobs.s3 import S3Blobs
+from megaflow.infra.spool import Spool, sha256
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import S3Settings
 
@@ -108,3 +109,14 @@ async def test_a_key_that_could_leave_the_store_is_refused(blobs, key):
     for use in (blobs.get, blobs.delete, *others):
         with pytest.raises(BadInput, match="not a blob key"):
             await use(key)
+
+
+async def test_a_blob_larger_than_one_part_goes_in_and_out_through_a_spool(blobs):
+    spool = Spool()
+    for number in range(35):
+        spool.write(bytes([number]) * 2**20)
+
+    await blobs.put("large", spool)
+
+    assert sha256(await blobs.open("large")) == sha256(spool)
+    assert await blobs.open("missing") is None

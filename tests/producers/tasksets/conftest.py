@@ -83,7 +83,7 @@ class Archives:
     def __init__(self, loaded):
         self._makers = loaded.archives
 
-    async def get(self, key):
+    async def open(self, key):
         return self._makers[key]()
 
 

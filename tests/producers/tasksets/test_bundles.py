@@ -15,7 +15,7 @@ BINARY = {"environment/data/blob": b"\xff\x00\r\n"}
 
 def unpack(loaded):
     archive = loaded.task.environment.files.archive
-    data = loaded.archives[archive.key]()
+    data = loaded.archives[archive.key]()[:]
     assert hashlib.sha256(data).hexdigest() == archive.sha256
     return tarfile.open(fileobj=io.BytesIO(data))
 

@@ -12,7 +12,7 @@ def context_of(loaded):
     build = loaded.task.environment.build
     if not build.archive:
         return set(build.text)
-    with tarfile.open(fileobj=io.BytesIO(loaded.archives[build.archive.key]())) as tar:
+    with tarfile.open(fileobj=io.BytesIO(loaded.archives[build.archive.key]()[:])) as tar:
         return set(tar.getnames())
 
 

@@ -3,8 +3,9 @@
 import shlex
 
 from megaflow.consumers.environment.artifacts import TooLarge
-from megaflow.consumers.environment.repositories.trees import MAX_PATCH_BYTES, Tree, complaint
+from megaflow.consumers.environment.repositories.trees import Tree, complaint
 from megaflow.infra.sandboxes import ImageUnavailable, Sandbox, SandboxWrecked
+from megaflow.infra.spool import Spool
 from megaflow.schemas.repositories import Grading, Repository
 
 
@@ -18,12 +19,12 @@ async def prepare(sandbox: Sandbox, repository: Repository, grading: Grading, us
     return done.data.split()[-1].decode()
 
 
-async def take_patch(sandbox: Sandbox, repository: Repository, start: str, user: str | None) -> bytes:
+async def take_patch(sandbox: Sandbox, repository: Repository, start: str, user: str | None, limit: int) -> Spool:
     """It can be taken once, because the record must not stay in a sandbox that is pushed as an image."""
     script = f'store={shlex.quote(start)}; take "$@" 2>/dev/null; rm -rf "$store"'
-    taken = await Tree(sandbox, repository, user).run(script, *repository.fix_files)
+    taken = await Tree(sandbox, repository, user).download(script, repository.fix_files, limit)
     if not taken.is_whole:
-        raise TooLarge(f"the patch is over the limit of {MAX_PATCH_BYTES >> 20} MiB")
+        raise TooLarge(f"the patch is over {limit >> 20} MiB, which is more than its sandbox may hold")
     if taken.exit_code != 0:
         raise SandboxWrecked(f"the patch cannot be taken: git, {repository.path} or {start} is damaged")
     return taken.data

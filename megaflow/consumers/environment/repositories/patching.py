@@ -9,6 +9,7 @@ from megaflow.consumers.environment.repositories.protection import Protection
 from megaflow.consumers.environment.repositories.trees import INBOX, TIMEOUT, Tree, complaint
 from megaflow.consumers.environment.repositories.verdicts import some
 from megaflow.infra.sandboxes import Capture, ImageUnavailable, Pack
+from megaflow.infra.spool import Content
 from megaflow.schemas.repositories import Repository
 from megaflow.schemas.tasks import Solution
 
@@ -24,20 +25,20 @@ class DoesNotApply(Exception):
     """Why the patch earns 0 with no test run."""
 
 
-async def apply_whole(tree: Tree, patch: bytes) -> None:
+async def apply_whole(tree: Tree, patch: Content) -> None:
     await tree.send({"patch": patch})
-    _must_work(await tree.run("make_store"))
+    _must_work(await tree.run(f"make_store; end_line {INBOX}/patch"))
     _must_apply(await tree.run(f"find_store; apply_somehow {INBOX}/patch"))
 
 
-async def apply_allowed(tree: Tree, patch: bytes) -> list[str]:
+async def apply_allowed(tree: Tree, patch: Content) -> list[str]:
     """Say what was left out. Git names the changes, so that no way of writing a patch can hide one."""
     await tree.send({"patch": patch})
     # The patch's code could look the fix up in a later commit. Where earlier ones hold it, test.sh removes them.
     sealing = "" if tree.repository.history_holds_fix else "seal_history keep >/dev/null 2>&1;"
     script = f'make_store; {sealing} record "$@"; ours ls-files -z'
     start = _must_work(await tree.run(script, *tree.repository.fix_files))
-    _must_apply(await tree.run(f"find_store; apply_exactly --cached {INBOX}/patch"))
+    _must_apply(await tree.run(f"find_store; end_line {INBOX}/patch; apply_exactly --cached {INBOX}/patch"))
     changes = CHANGE.findall(_must_apply(await tree.run("find_store; changes --raw -z --no-renames")))
     adds_files = any(kind == b"A" for _, _, kind, _ in changes)
     installed = _must_work(await tree.run(INSTALLED)) if adds_files else b""

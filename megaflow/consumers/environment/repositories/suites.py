@@ -8,6 +8,7 @@ from megaflow.consumers.environment.repositories import hardening, patching, ver
 from megaflow.consumers.environment.repositories.trees import Tree
 from megaflow.consumers.environment.repositories.trials import MAX_LOG_BYTES, Trial, Trials
 from megaflow.infra.sandboxes import Pack, Sandbox
+from megaflow.infra.spool import Content, chunks
 from megaflow.infra.testlogs import Statuses
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
@@ -15,7 +16,7 @@ from megaflow.schemas.repositories import Suite
 
 
 async def grade_patch(
-    sandbox: Sandbox, command: e.Grade, patch: bytes, pack: Pack
+    sandbox: Sandbox, command: e.Grade, patch: Content, pack: Pack
 ) -> tuple[e.VerifierFinished, bytes | None]:
     """The verdict, and the whole test log if the verifier has a suite."""
     assert command.repository
@@ -26,7 +27,7 @@ async def grade_patch(
     if work and work.problem and not work.patch:
         return _forfeit(command, work.problem), None
     try:
-        notes = await _apply(tree, command, patch) if patch.strip() else []
+        notes = await _apply(tree, command, patch) if any(map(bytes.strip, chunks(patch))) else []
     except patching.DoesNotApply as error:
         return _forfeit(command, str(error)), None
 
@@ -42,8 +43,7 @@ def _forfeit(command: e.Grade, why: str) -> e.VerifierFinished:
     return e.VerifierFinished(sandbox=command.sandbox, stage=command.stage, reward=0, outcome=outcome, notes=[why])
 
 
-async def _apply(tree: Tree, command: e.Grade, patch: bytes) -> list[str]:
-    patch = patch.removesuffix(b"\n") + b"\n"
+async def _apply(tree: Tree, command: e.Grade, patch: Content) -> list[str]:
     if command.grading == "hardened":
         return await patching.apply_allowed(tree, patch)
     await patching.apply_whole(tree, patch)

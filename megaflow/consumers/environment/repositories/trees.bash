@@ -64,6 +64,8 @@ take() {
 
 changes() { ours diff-index --cached "$@" "$(<"$store/tree")"; }
 
+end_line() { [[ -z $(tail -c 1 "$1") ]] || echo >>"$1"; }
+
 apply_exactly() { ours apply --whitespace=nowarn "$@"; }
 
 # Puts back in the index the entries that it reads, and makes the index's other changes to the files.

@@ -1,16 +1,17 @@
 """Calls the functions of trees.bash and history.bash in a sandbox's repository, and hands them files."""
 
-import io
+import asyncio
 import shlex
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
-from megaflow.infra.sandboxes import Capture, Sandbox
+from megaflow.infra.sandboxes import Capture, Download, Sandbox
+from megaflow.infra.spool import Content, Spool, reader
 from megaflow.schemas.repositories import Repository
 
-MAX_PATCH_BYTES = 32 * 2**20
+MAX_OUTPUT_BYTES = 256 * 2**20
 TIMEOUT = 600
 INBOX = "/tmp/.grading"
 
@@ -24,17 +25,28 @@ class Tree:
     user: str | None
 
     async def run(self, script: str, *arguments: str) -> Capture:
-        lines = [_FUNCTIONS, f"cd {shlex.quote(self.repository.path)}", f"set -- {shlex.join(arguments)}", script]
-        return await self.sandbox.capture("\n".join(lines), TIMEOUT, MAX_PATCH_BYTES, self.user)
+        return await self.sandbox.capture(self._command(script, arguments), TIMEOUT, MAX_OUTPUT_BYTES, self.user)
 
-    async def send(self, contents: Mapping[str, bytes], folder: str = INBOX, *, replace: bool = False) -> None:
-        buffer = io.BytesIO()
-        with tarfile.open(fileobj=buffer, mode="w") as tar:
-            for name, data in contents.items():
-                member = tarfile.TarInfo(name)
-                member.size, member.mode = len(data), 0o755
-                tar.addfile(member, io.BytesIO(data))
-        await self.sandbox.upload(buffer.getvalue(), folder, replace=replace)
+    async def download(self, script: str, arguments: Sequence[str], limit: int) -> Download:
+        return await self.sandbox.download(self._command(script, arguments), TIMEOUT, limit, self.user)
+
+    async def send(self, contents: Mapping[str, Content], folder: str = INBOX, *, replace: bool = False) -> None:
+        await self.sandbox.upload(await asyncio.to_thread(_tar, contents), folder, replace=replace)
+
+    def _command(self, script: str, arguments: Sequence[str]) -> str:
+        return "\n".join(
+            [_FUNCTIONS, f"cd {shlex.quote(self.repository.path)}", f"set -- {shlex.join(arguments)}", script]
+        )
+
+
+def _tar(contents: Mapping[str, Content]) -> Spool:
+    spool = Spool()
+    with tarfile.open(fileobj=spool.as_file(), mode="w") as tar:
+        for name, data in contents.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), 0o755
+            tar.addfile(member, reader(data))
+    return spool
 
 
 def complaint(done: Capture) -> str:

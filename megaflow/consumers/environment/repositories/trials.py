@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from megaflow.consumers.environment.artifacts import UNREADABLE
 from megaflow.consumers.environment.repositories.canaries import SUFFIXES
-from megaflow.consumers.environment.repositories.trees import INBOX, MAX_PATCH_BYTES, Tree
+from megaflow.consumers.environment.repositories.trees import INBOX, MAX_OUTPUT_BYTES, Tree
 from megaflow.consumers.environment.repositories.verdicts import text_of
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.repositories import Suite
@@ -73,7 +73,7 @@ class Trials:
         return await self.run()
 
     async def kept_tests(self) -> dict[str, bytes]:
-        tar, tests, room = (await self._tree.run(f"{RUN_HOOK} keep; cat {KEPT}")).data, {}, MAX_PATCH_BYTES
+        tar, tests, room = (await self._tree.run(f"{RUN_HOOK} keep; cat {KEPT}")).data, {}, MAX_OUTPUT_BYTES
         with suppress(*UNREADABLE), tarfile.open(fileobj=io.BytesIO(tar), mode="r:") as archive:
             for member in archive:
                 if member.isreg() and (room := room - member.size) >= 0 and (file := archive.extractfile(member)):

@@ -1,0 +1,69 @@
+"""Reading the reward file that a verifier wrote."""
+
+import math
+
+from pydantic import TypeAdapter, ValidationError
+
+from megaflow.infra.sandboxes import Capture
+from megaflow.schemas.errors import explain
+from megaflow.schemas.rollouts import Cause
+
+MAX_REWARD_BYTES = 16 * 2**20
+
+# Only bash's own commands, since the agent may have replaced any program. A NUL ends the reading, and is no number.
+READ_REWARD = """
+for name in reward.json reward.txt; do
+    [[ -f /logs/verifier/$name ]] || continue
+    printf %s: $name
+    while IFS= read -r -d '' -n 65536 text; do printf %s "$text"; ((${#text} == 65536)) || { text='?'; break; }; done \\
+        < /logs/verifier/$name
+    printf %s "$text"
+    break
+done 2>/dev/null
+"""
+
+_number: TypeAdapter[float] = TypeAdapter(float)
+_numbers: TypeAdapter[float | dict[str, float | None] | None] = TypeAdapter(float | dict[str, float | None] | None)
+
+
+class NoReward(Exception):
+    """Why the verifier's run gave no reward. With no `cause`, the agent's work may have brought that about."""
+
+    def __init__(self, problem: str, cause: Cause | None = None) -> None:
+        super().__init__(problem)
+        self.cause = cause
+
+
+def parse_reward(reading: Capture) -> tuple[float, dict[str, float]]:
+    """The reward, and every number that the file names.
+
+    A verifier that trips over the agent's work leaves its file missing, empty or cut short, or works out a NaN. One
+    that writes `true` or `0,75` has reached a verdict in the wrong form, which must not be taken for a 0.
+    """
+    name, _, text = reading.data.decode(errors="replace").partition(":")
+    if name not in ("reward.json", "reward.txt"):
+        raise NoReward("the verifier wrote neither reward.json nor reward.txt in /logs/verifier")
+    if not reading.is_whole:
+        raise NoReward(f"the verifier's {name} is over {MAX_REWARD_BYTES >> 20} MiB", Cause.VERIFIER_BROKEN)
+
+    text = text.removeprefix("\ufeff").strip()
+    holds = f"the verifier's {name} holds {text[:80]!r}"
+    try:
+        value = _numbers.validate_json(text) if name == "reward.json" else _number.validate_python(text)
+    except ValidationError as error:
+        is_unfinished = not text or "EOF while parsing" in error.errors()[0]["msg"]
+        why = explain(error) if name == "reward.json" else "write a number, such as 1 or 0.75"
+        raise NoReward(
+            f"{holds}, which is no reward: {why}", None if is_unfinished else Cause.VERIFIER_BROKEN
+        ) from None
+
+    named = value if isinstance(value, dict) else {"reward": value}
+    if "reward" not in named and len(named) > 1:
+        raise NoReward(
+            "the verifier's reward.json must hold one number, or name one of them 'reward'", Cause.VERIFIER_BROKEN
+        )
+    finite = {key: number for key, number in named.items() if number is not None and math.isfinite(number)}
+    chosen = "reward" if "reward" in named else next(iter(named), "")
+    if chosen not in finite:
+        raise NoReward(f"{holds}, which is no finite reward")
+    return finite[chosen], finite if isinstance(value, dict) else {}
