@@ -251,7 +251,9 @@ class ModelResponded(Payload):
     step: int
     reply: Reply
     seconds: float
-    """How long the call that succeeded took, with no back-off in it."""
+    """How long the call that succeeded took, with no back-off or stall in it. It is on the agent's clock."""
+    stalled: float = 0
+    """The seconds by which the model's server took longer than that."""
 
 
 class ModelFailed(Fault):

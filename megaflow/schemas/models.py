@@ -49,7 +49,7 @@ class Prompt(Data):
 
     Three keys carry what that form lacks, and an engine drops those that its API does not know: `cache_control` on a
     message, a content part, a tool call or a tool; `is_error` on a tool's message; and `thinking_blocks` on an
-    assistant's, as in `Reply`.
+    assistant's, as in `Reply`. An assistant's message may also have the keys of its reply's `provider_fields`.
     """
 
     messages: list[dict[str, Any]]
@@ -65,6 +65,8 @@ class ToolCall(Data):
     name: str
     arguments: str
     """As the model wrote them, which need not be JSON."""
+    extra_content: dict[str, Any] | None = None
+    """Gemini's thought signature, which has to go back unchanged."""
 
 
 class Usage(Data):
@@ -85,9 +87,13 @@ class Reply(Data):
     """Where the endpoint put the reasoning, which is where it expects it back."""
     thinking_blocks: list[dict[str, Any]] = []
     """Signed or encrypted reasoning as its API gave it, which has to go back unchanged."""
+    provider_fields: dict[str, Any] = Field(default_factory=dict)
+    """More that has to go back: Gemini's `extra_content`, OpenRouter's `reasoning_details`, and the thinking in
+    Mistral's content as `thinking_chunks`."""
     tool_calls: list[ToolCall] = []
     finish_reason: str | None = None
-    """In the words of Chat Completions: `stop`, `length`, `tool_calls` or `content_filter`."""
+    """In the words of Chat Completions: `stop`, `length`, `tool_calls` or `content_filter`. Or
+    `malformed_call`, for a tool call that the server could not read and left out."""
     usage: Usage = Usage()
     tokens: Tokens | None = None
     """None when the engine gives no ids."""
@@ -97,6 +103,10 @@ class Reply(Data):
     """What it was sampled with, if that is not just the run's sampling."""
     waited: SkipJsonSchema[float] = Field(default=0, exclude=True)
     """Seconds that the engine says it stood still. The gateway takes them off the call's; no event has them."""
+
+    @property
+    def has_provider_fields(self) -> bool:
+        return bool(self.provider_fields) or any(call.extra_content for call in self.tool_calls)
 
 
 class Context(Data):
@@ -127,4 +137,6 @@ class Call(Data):
 class Answer(Data):
     reply: Reply
     seconds: float
-    """The engine's time, with no queue, back-off or weight update in it."""
+    """The engine's time, with no queue, back-off, weight update or stall in it."""
+    stalled: float = 0
+    """The seconds by which the engine took longer than that."""

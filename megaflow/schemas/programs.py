@@ -62,7 +62,7 @@ class Exit(Data):
     submission: str | None = None
     """The patch that it handed in, if its way of submitting makes one."""
     crash: str | None = None
-    """Its own crash or API error."""
+    """Its own crash or API error. It fails the rollout, unless `stop_reason` says that it is the policy's doing."""
 
     @property
     def seconds(self) -> float:
@@ -70,4 +70,4 @@ class Exit(Data):
 
     @property
     def shape(self) -> object:
-        return self.submitted, self.stop_reason, self.crash
+        return self.submitted, self.stop_reason, bool(self.crash)

@@ -34,6 +34,14 @@ class StopReason(StrEnum):
     SANDBOX_WRECKED = "sandbox_wrecked"
     TESTS_WRECKED = "tests_wrecked"
     GAVE_UP = "gave_up"
+    CRASHED = "crashed"
+
+    @classmethod
+    def after(cls, last: Reply) -> "StopReason":
+        """For an agent that stops after this reply. One that was cut off or held back is no submission."""
+        if last.finish_reason == "length":
+            return cls.MAX_TOKENS
+        return cls.GAVE_UP if last.finish_reason in ("content_filter", "malformed_call") else cls.FINISHED
 
 
 class Cause(StrEnum):

@@ -9,7 +9,7 @@ import tenacity
 from megaflow.bus.stream import Stream
 from megaflow.consumers.agent.questions import Question
 from megaflow.consumers.agent.sequences import as_delta, sequence
-from megaflow.consumers.agent.steps import Step, calls_of
+from megaflow.consumers.agent.steps import Step, calls_of, with_new_ids
 from megaflow.infra.engines import ModelError, Models
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Answer, Call, Context
@@ -50,11 +50,14 @@ class Caller:
             return e.ModelFailed(attempt=ask.attempt, step=ask.step, cause=error.cause, detail=str(error))
 
         self._has_answered.add(call.model)
-        reply = answer.reply
+        used = {it.id for step in steps if step.reply for it in step.reply.tool_calls}
+        reply = with_new_ids(answer.reply, used, ask.step)
         if reply.tokens:
             tokens = as_delta(reply.tokens, calls_of(steps, call.model), question.follows)
             reply = reply.model_copy(update={"tokens": tokens})
-        return e.ModelResponded(attempt=ask.attempt, step=ask.step, reply=reply, seconds=answer.seconds)
+        return e.ModelResponded(
+            attempt=ask.attempt, step=ask.step, reply=reply, seconds=answer.seconds, stalled=answer.stalled
+        )
 
     async def _try_again(self, run: str, call: Call, step: int, first_error: ModelError) -> Answer:
         clock = asyncio.get_running_loop().time

@@ -64,7 +64,7 @@ def lack_of_model(request: Request) -> str | None:
 
 
 def stop_after(last: Reply) -> Stop:
-    return Stop(StopReason.MAX_TOKENS if last.finish_reason == "length" else StopReason.FINISHED)
+    return Stop(StopReason.after(last))
 
 
 def observe(action: Action) -> str | None:

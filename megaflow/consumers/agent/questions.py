@@ -22,6 +22,32 @@ class Question(NamedTuple):
 
 
 def question(rollout: Rollout) -> Question:
+    asked = _of_agent(rollout)
+    own = (step.reply for step in rollout.steps if step.reply and step.model in (None, rollout.request.model))
+    if signed := [reply for reply in own if reply.has_provider_fields]:
+        return asked._replace(prompt=_with_provider_fields(asked.prompt, signed))
+    return asked
+
+
+def _with_provider_fields(prompt: Prompt, replies: list[Reply]) -> Prompt:
+    """A provider needs these back and scaffolds drop them, so each is put back on its reply, found by id or text."""
+    by_key = {it.tool_calls[0].id if it.tool_calls else it.content.strip(): it for it in replies}
+    extras = {
+        call.id: {"extra_content": call.extra_content} for it in replies for call in it.tool_calls if call.extra_content
+    }
+
+    def restored(message: Json) -> Json:
+        if message["role"] != "assistant":
+            return message
+        if calls := message.get("tool_calls"):
+            message = message | {"tool_calls": [call | extras.get(call["id"], {}) for call in calls]}
+        reply = by_key.get(calls[0]["id"] if calls else text_of(message).strip())
+        return message | reply.provider_fields if reply else message
+
+    return prompt.model_copy(update={"messages": list(map(restored, prompt.messages))})
+
+
+def _of_agent(rollout: Rollout) -> Question:
     if isinstance(query := rollout.last_word, Query):
         asked = _of_program(rollout.steps, query)
         return asked._replace(prompt=_as_text(asked.prompt)) if rollout.request.token_in else asked

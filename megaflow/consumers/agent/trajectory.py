@@ -153,6 +153,7 @@ def _metrics(reply: Reply, seconds: float) -> atif.Metrics:
         "sampling": reply.sampling and reply.sampling.model_dump(),
         "cache_write_tokens": reply.usage.cache_write_tokens,
         "thinking_blocks": reply.thinking_blocks,
+        "provider_fields": reply.provider_fields,
     }
     return atif.Metrics(
         **reply.usage.model_dump(),
@@ -171,13 +172,13 @@ def tokens_of(turn: atif.Turn) -> Tokens | None:
 
 
 def _call(exchange: Exchange, written: ToolCall | None) -> atif.ToolCall:
-    extra = (
-        {"malformed_arguments": written.arguments}
-        if written and not exchange.arguments and written.arguments != "{}"
-        else None
-    )
+    extra: atif.Extra = {}
+    if written and not exchange.arguments and written.arguments != "{}":
+        extra["malformed_arguments"] = written.arguments
+    if written and written.extra_content:
+        extra["extra_content"] = written.extra_content
     return atif.ToolCall(
-        tool_call_id=exchange.id, function_name=exchange.name, arguments=exchange.arguments, extra=extra
+        tool_call_id=exchange.id, function_name=exchange.name, arguments=exchange.arguments, extra=extra or None
     )
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import shlex
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 from megaflow.consumers.environment.endpoint import SOCKET, Endpoint, Pending
@@ -11,9 +10,11 @@ from megaflow.consumers.environment.queries import Queries
 from megaflow.infra.sandboxes import Mounts, Pack, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Assignment, Kit, Scaffold, Start
 from megaflow.infra.scaffolds.kits import Kits
+from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.files import Files
+from megaflow.schemas.models import Reply
 from megaflow.schemas.programs import Exit, Program
 from megaflow.schemas.rollouts import StopReason
 
@@ -71,6 +72,17 @@ def _started(first: e.ModelRequested | e.ProgramExited) -> e.Payload:
     return first.model_copy(update={"query": first.query and first.query.model_copy(update={"seconds": 0})})
 
 
+def _blamed_on_policy(ending: Exit, last: Reply | None) -> Exit:
+    """Once the policy has replied, a crash is graded, or it could erase a bad episode by causing or faking one."""
+    if not ending.crash and ending.stop_reason != StopReason.FINISHED:
+        return ending
+    reason = StopReason.after(last) if last else StopReason.FINISHED
+    if reason == StopReason.FINISHED and not ending.crash:
+        return ending
+    reason = StopReason.CRASHED if reason == StopReason.FINISHED else reason
+    return ending.model_copy(update={"submitted": False, "stop_reason": reason})
+
+
 class Runner:
     def __init__(self, sandbox: Sandbox, opening: e.Open, scaffold: Scaffold, endpoint: Endpoint, port: int) -> None:
         self._sandbox, self._opening, self._scaffold, self._endpoint = sandbox, opening, scaffold, endpoint
@@ -107,12 +119,24 @@ class Runner:
         self._running = asyncio.create_task(sandbox.run_apart(script, FOR_EVER, variables, self._user))
         if self._scaffold.kit and command.step == 1:
             return _started(await self._next(command.step, START_SECONDS))
-        return await self._next(command.step, command.timeout)
+        first = await self._next(command.step, command.timeout)
+        if isinstance(first, e.ProgramExited) and command.step > 1:  # In an earlier stage, the policy had its say.
+            return first.model_copy(update={"exit": _blamed_on_policy(first.exit, None)})
+        return first
 
     async def respond(self, command: e.Respond) -> e.Payload:
-        assert self._asking
+        assert self._asking and self._running
+        is_waiting = self._asking.is_wanted and not self._running.done()
         self._asking.reply.set_result(command.reply)
-        return await self._next(command.step + 1, command.timeout)
+        after = await self._next(command.step + 1, command.timeout)
+        if not isinstance(after, e.ProgramExited):
+            return after
+        if after.exit.crash and not is_waiting:
+            if command.step == 1:
+                return after
+            # Its client may have timed out on us. A replay has each answer at once, and shows whose fault it was.
+            raise SandboxWrecked("the agent's program crashed while it waited for the model")
+        return after.model_copy(update={"exit": _blamed_on_policy(after.exit, command.reply)})
 
     async def stop(self) -> None:
         if running := self._running:
@@ -124,21 +148,21 @@ class Runner:
 
     async def _next(self, step: int, timeout: float) -> e.ModelRequested | e.ProgramExited:
         assert self._running
-        clock = asyncio.get_running_loop().time
-        running, began = self._running, clock()
+        running = self._running
         place = {"sandbox": self._opening.sandbox, "stage": self._launch.stage, "step": step}
-        while not running.done() and (left := timeout - (clock() - began)) > 0:
-            if asking := self._endpoint.take():
-                self._asking, call = asking, asking.call
-                query = self._queries.next(step, call.prompt, call.asked, round(clock() - began, 6))
-                return e.ModelRequested(**place, attempt=self._launch.attempt, query=query)
-            arrival = asyncio.create_task(self._endpoint.arrival())
-            try:
-                await asyncio.wait([running, arrival], timeout=left, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                arrival.cancel()
+        with Stopwatch() as stopwatch:
+            while not running.done() and (left := timeout - stopwatch.seconds) > 0:
+                if asking := self._endpoint.take():
+                    self._asking, call = asking, asking.call
+                    query = self._queries.next(step, call.prompt, call.asked, round(stopwatch.seconds, 6))
+                    return e.ModelRequested(**place, attempt=self._launch.attempt, query=query)
+                arrival = asyncio.create_task(self._endpoint.arrival())
+                try:
+                    await asyncio.wait([running, arrival], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    arrival.cancel()
 
-        seconds = round(clock() - began, 6)
+        seconds = round(stopwatch.seconds, 6)
         if running.done():
             ending = await self._read_exit(running.result().model_copy(update={"seconds": seconds}))
         else:
@@ -155,6 +179,9 @@ class Runner:
             report = (
                 await self._sandbox.capture(self._start.report, REPORT_SECONDS, MAX_REPORT_BYTES, self._user)
             ).data
-        with suppress(ValueError):
+        try:
             return self._scaffold.exit(outcome, report.decode(errors="replace"))
-        return Exit(outcome=outcome, crash=f"it exited with {outcome.exit_code} and left no report that can be read")
+        except Exception:  # The report comes from the sandbox, and may trip a plug-in in any way.
+            return Exit(
+                outcome=outcome, crash=f"it exited with {outcome.exit_code} and left no report that can be read"
+            )

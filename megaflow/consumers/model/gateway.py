@@ -19,6 +19,7 @@ from megaflow.consumers.model.rates import Rates
 from megaflow.consumers.model.replicas import Replica
 from megaflow.consumers.model.token_in import TokenIn
 from megaflow.infra.engines import Engine, ModelError
+from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Answer, Call, Reply, Sampling, Usage
 from megaflow.schemas.rollouts import Cause, StopReason
@@ -131,9 +132,10 @@ class Gateway:
         try:
             answer = await self._try_replicas(job)
         except ModelError as error:
-            # Scaffolds ask for more than a small model's whole context. With no limit, an engine takes what is left.
-            is_clients_limit = sampling.max_tokens != call.sampling.max_tokens and not call.token_in
-            if error.cause != StopReason.CONTEXT_OVERFLOW or not is_clients_limit:
+            # The limit on the reply may be all that does not fit. With no limit, an engine takes the room that is left.
+            is_clients_limit = sampling.max_tokens != call.sampling.max_tokens
+            is_too_high = is_clients_limit and error.cause == Cause.MODEL_REJECTED and "max_tokens" in str(error)
+            if not (sampling.max_tokens and (error.cause == StopReason.CONTEXT_OVERFLOW or is_too_high)):
                 raise
             job.sampling = sampling.model_copy(update={"max_tokens": None})
             answer = await self._try_replicas(job)
@@ -165,11 +167,9 @@ class Gateway:
             sample = partial(replica.engine.chat, call.prompt, job.sampling)
 
         rate = await self._rates.wait(call.model, pool.endpoint, job.tokens)
-        clock = asyncio.get_running_loop().time
-        began = clock()
         async with replica.calling(self._settings.model_timeout):
-            reply = await sample()
-            seconds = round(max(clock() - began - reply.waited, 0), 6)
+            with Stopwatch() as stopwatch:
+                reply = await sample()
             after = seat.label and await replica.read_label()
 
         usage = reply.usage
@@ -181,7 +181,10 @@ class Gateway:
             raise ModelError(Cause.MODEL_REJECTED, f"{replica.url} counts no tokens, so the cost cannot be capped")
         if seat.label and not (after and after.is_still(seat.label)):
             return None
-        return Answer(reply=_stamped(reply, job, seat.label), seconds=seconds)
+        took = max(stopwatch.seconds - reply.waited, 0)
+        seconds = pool.pace.agent_seconds(reply, took)
+        stamped = _stamped(reply, job, seat.label)
+        return Answer(reply=stamped, seconds=round(seconds, 6), stalled=round(took - seconds, 6))
 
     def _has_caught_up(self, model: str, label: Label) -> bool:
         lineage = self.lineages.get(model)
@@ -193,7 +196,7 @@ class Gateway:
         if reply.tokens:
             brief = {"shared": reply.tokens.shared + len(reply.tokens.prompt_ids), "prompt_ids": [], "experts": None}
             reply = reply.model_copy(update={"tokens": reply.tokens.model_copy(update=brief)})
-        data = e.CallAnswered(model=call.model, reply=reply, seconds=answer.seconds)
+        data = e.CallAnswered(model=call.model, reply=reply, seconds=answer.seconds + answer.stalled)
         if self.witness:
             self.witness(call.model, data)
         await self._unrecorded.put(self._stream.letter(CALLS, uuid4().hex, data))

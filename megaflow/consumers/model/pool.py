@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megaflow.consumers.model.labels import Label
+from megaflow.consumers.model.pace import Pace
 from megaflow.consumers.model.replicas import Replica
 from megaflow.infra.engines import Engine, ModelError
+from megaflow.infra.engines.redaction import public_url
 from megaflow.schemas.rollouts import Cause
 from megaflow.schemas.settings import Endpoint
 
@@ -44,9 +46,10 @@ class Pool:
     ) -> None:
         """`patience` is how long calls wait while replicas are up and none has weights that may serve."""
         self.endpoint = endpoint
-        self.replicas = [Replica(url, connect(url), self._admit) for url in endpoint.urls]
+        self.replicas = [Replica(public_url(url), connect(url), self._admit) for url in endpoint.urls]
         self.usual_reply = 256.0
         """A running mean, in tokens."""
+        self.pace = Pace()
         self._has_caught_up = has_caught_up
         self._gateways = gateways
         self._share = 1.0
@@ -138,7 +141,7 @@ class Pool:
                 Cause.MODEL_UNAVAILABLE, "a replica failed the call, and no other has weights that may serve"
             )
         if is_stuck:
-            detail = f"for {self._patience:g} s, {self.endpoint.base_url} has been loading weights or behind on them"
+            detail = f"for {self._patience:g} s, {waiter.choices[0].url} has been loading weights or behind on them"
             return ModelError(Cause.MODEL_UNAVAILABLE, detail)
         return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from megaflow.consumers.model.replicas import Replica
 from megaflow.infra.engines import ModelError, TokenEngine
+from megaflow.infra.engines.prompts import stops_of
 from megaflow.infra.templates import Template
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.models import Call, Reply, Sampling
@@ -37,8 +38,9 @@ class TokenIn:
             if len(ids) >= limit:
                 detail = f"the prompt has {len(ids)} tokens, and the model's maximum context length is {limit}"
                 raise ModelError(StopReason.CONTEXT_OVERFLOW, detail)
-            room = limit - len(ids)
-            sampling = sampling.model_copy(update={"max_tokens": min(sampling.max_tokens or room, room)})
+            # Only the engine knows its exact room: SGLang keeps some back for speculative decoding.
+            if (sampling.max_tokens or 0) >= limit - len(ids):
+                sampling = sampling.model_copy(update={"max_tokens": None})
         return partial(_sample, replica.controls, template, call, sampling, ids, added)
 
     async def _load(self, endpoint: Endpoint, source: str) -> Template:
@@ -68,8 +70,7 @@ async def _sample(
     engine: TokenEngine, template: Template, call: Call, sampling: Sampling, ids: list[int], added: list[int]
 ) -> Reply:
     shared = len(ids) - len(added)
-    stop = call.prompt.options.get("stop") or []
-    stop = [stop] if isinstance(stop, str) else stop
+    stop = stops_of(call.prompt)
     sampled = await engine.generate(ids, sampling, stop, experts_from=max(shared - 1, 0))
     assert sampled.tokens
 

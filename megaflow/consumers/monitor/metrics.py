@@ -67,7 +67,9 @@ class Counters:
         match data:
             case e.ActionExecuted():
                 self._time("action", data.outcome.seconds)
-            case e.ModelResponded() | e.CallAnswered():
+            case e.ModelResponded():
+                self._answered(self._models(model or ""), data.reply.usage, data.seconds + data.stalled)
+            case e.CallAnswered():
                 self._answered(self._models(model or ""), data.reply.usage, data.seconds)
             case e.ModelRequested(query=Query(seconds=seconds)):
                 self._time("action", seconds)

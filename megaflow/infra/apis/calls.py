@@ -24,6 +24,7 @@ class Outcome(Data):
 
     reply: Reply | None = None
     seconds: float = 0
+    stalled: float = 0
     error: Failure | None = None
 
 
@@ -41,4 +42,4 @@ def read_answer(body: bytes | bytearray) -> Answer:
         raise ModelError(error.cause, error.detail, error.retry_after, error.is_busy)
     if outcome.reply is None:
         raise ValueError("it has neither a reply nor an error")
-    return Answer(reply=outcome.reply, seconds=outcome.seconds)
+    return Answer(reply=outcome.reply, seconds=outcome.seconds, stalled=outcome.stalled)

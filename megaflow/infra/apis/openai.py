@@ -48,6 +48,7 @@ class ToolCall(Marked):
     id: str
     type: Annotated[Literal["function"], Field(default="function")]
     function: Invocation
+    extra_content: NotRequired[Json | None]
 
 
 Part = Annotated[Text | Image, Field(discriminator="type"), AfterValidator(given)]
@@ -63,6 +64,9 @@ class Message(Marked, total=False):
     reasoning: str | None
     reasoning_content: str | None
     thinking_blocks: list[Json] | None
+    extra_content: Json | None
+    reasoning_details: list[Json] | None
+    thinking_chunks: list[Json] | None
 
 
 class Function(TypedDict):
@@ -181,11 +185,13 @@ def _choices(key: str, message: Json, finish_reason: str | None = None) -> Json:
 def _message(reply: Reply) -> Json:
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        | given({"extra_content": call.extra_content})
         for call in reply.tool_calls
     ]
     reasoning = {
         reply.reasoning_field or "reasoning_content": reply.reasoning,
         "thinking_blocks": reply.thinking_blocks,
+        **reply.provider_fields,
     }
     return {
         "role": "assistant",

@@ -10,22 +10,18 @@ from typing import Any
 from pydantic import BaseModel
 
 from megaflow.infra.engines import ModelError, Unreachable
+from megaflow.infra.engines.finish_reasons import finish_reason
 from megaflow.infra.engines.link import Link, events, parse
 from megaflow.infra.engines.prompts import Json, options_of, parts_of, pick, signed_thinking, stops_of, translating
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
-from megaflow.schemas.rollouts import Cause
+from megaflow.schemas.rollouts import StopReason
 
 DEFAULT_MAX_TOKENS = 32_000
 """The API needs a limit, and every model since Claude 4 takes this one."""
+SMALLER_LIMITS = (8000, 2000, 500)
 MIN_THINKING_BUDGET = 1024
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "tool": "user", "assistant": "assistant"}
-FINISH_REASONS = {
-    "tool_use": "tool_calls",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "content_filter",
-}
 ERROR_STATUSES = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
 
 
@@ -89,16 +85,13 @@ class Draft:
             self._deltas[event.index].append(event.delta)
 
     def reply(self) -> Reply:
-        if self._stop_reason in (None, "schema_enforcement_failed"):
-            raise ModelError(Cause.MODEL_UNAVAILABLE, f"the endpoint broke off its answer: {self._stop_reason}")
-
         return Reply(
             content="".join(self._joined(index, "text") for index in self._indices("text")),
             reasoning="\n\n".join(filter(None, (self._joined(i, "thinking") for i in self._indices("thinking"))))
             or None,
             thinking_blocks=[self._thinking(index) for index in self._indices("thinking", "redacted_thinking")],
             tool_calls=[self._tool_call(index) for index in self._indices("tool_use")],
-            finish_reason=FINISH_REASONS.get(self._stop_reason or "", "stop"),
+            finish_reason=finish_reason(self._stop_reason),
             usage=_usage(self._counts),
         )
 
@@ -127,6 +120,17 @@ class AnthropicEngine:
         self._url = f"{link.root}/v1/messages"
 
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
+        """Where the limit is our own default, it may be all that does not fit, so smaller ones are tried."""
+        for smaller in () if sampling.max_tokens else SMALLER_LIMITS:
+            try:
+                return await self._ask(prompt, sampling)
+            except ModelError as error:
+                if error.cause != StopReason.CONTEXT_OVERFLOW:
+                    raise
+            sampling = sampling.model_copy(update={"max_tokens": smaller})
+        return await self._ask(prompt, sampling)
+
+    async def _ask(self, prompt: Prompt, sampling: Sampling) -> Reply:
         with translating("Anthropic's Messages"):
             body = _body(self._model, prompt, sampling)
             headers = {
@@ -149,7 +153,7 @@ class AnthropicEngine:
             is_whole |= event.type == "message_stop"
 
         if not is_whole:
-            raise Unreachable(f"the stream from {self._url} ended before its answer did")
+            raise Unreachable(f"the stream from {self._link.name} ended before its answer did")
         return draft.reply()
 
 

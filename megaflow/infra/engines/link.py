@@ -1,7 +1,7 @@
-"""HTTP to one replica, with each failure turned into its cause and no key in any error."""
+"""HTTP to one replica, with each failure turned into its cause and no secret in any error."""
 
+import asyncio
 import json
-import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -11,18 +11,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from megaflow.infra.engines import ModelError, Unreachable
+from megaflow.infra.engines.failures import cause_of
+from megaflow.infra.engines.redaction import public_url, redact
 from megaflow.schemas.errors import explain
-from megaflow.schemas.rollouts import Cause, StopReason
+from megaflow.schemas.rollouts import Cause
 
 MAX_REPLY_BYTES = 256 * 2**20
 """Routed experts take about 1 KB a token."""
-
-OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|prompt is too long"
-    r"|maximum (context|(model|prompt|allowed) length|number of tokens)",
-    re.I,
-)
-UNKNOWN_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|model.{0,200}(not found|not exist)", re.I)
+MAX_ERROR_BYTES = 20_000
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
@@ -31,6 +27,8 @@ class Link:
     def __init__(self, session: aiohttp.ClientSession, base_url: str, key: str = "") -> None:
         self.base_url = base_url
         self.root = base_url.removesuffix("/v1")
+        self.name = public_url(self.root)
+        """For errors, which must not hold `root`."""
         self.key = key
         self._session = session
 
@@ -59,18 +57,30 @@ class Link:
                 method, url, data=data, headers=headers, allow_redirects=False
             ) as response:
                 if response.status >= 300:
-                    text = (await response.content.read(20_000)).decode(errors="replace")
+                    text = await _error_text(response)
                     raise self.refusal(url, response.status, text, response.headers.get("Retry-After", ""))
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             # The text of a ClientResponseError may hold the request's headers.
             reason = error if isinstance(error, OSError) and str(error) else type(error).__name__
-            raise Unreachable(f"no answer from {url}: {reason}") from None
+            raise Unreachable(redact(f"no answer from {url}: {reason}", self.base_url, self.key)) from None
 
     def refusal(self, url: str, status: int, text: str, retry_after: str = "") -> ModelError:
-        text = " ".join((text.replace(self.key, "***") if self.key else text).split())
+        cause = cause_of(status, text[:MAX_ERROR_BYTES])
+        told = " ".join(redact(text[:MAX_ERROR_BYTES], self.base_url, self.key).split())[:500]
+        if cause == Cause.MODEL_UNAUTHORIZED and not self.key:
+            told += " (no key was sent: set api_key, or MEGAFLOW_API_KEY)"
         wait = float(retry_after) if retry_after.isdecimal() else 0
-        return ModelError(_cause(status, text), f"{url} answered {status}: {text[:500]}", wait, status in (429, 529))
+        return ModelError(cause, f"{redact(url, self.base_url)} answered {status}: {told}", wait, status in (429, 529))
+
+
+async def _error_text(response: aiohttp.ClientResponse) -> str:
+    """One read gives only what has arrived, which may end in the middle of a key or of the words that matter."""
+    try:
+        content = await response.content.readexactly(MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        content = short.partial
+    return content.decode(errors="replace")
 
 
 def _payload(body: Any) -> tuple[int, AsyncIterator[bytes]]:
@@ -124,13 +134,3 @@ def parse(content: bytes | str, shape: type[Shape]) -> Shape:
     except (ValueError, RecursionError) as error:
         reason = explain(error) if isinstance(error, ValidationError) else error
         raise ModelError(Cause.MODEL_UNAVAILABLE, f"the endpoint's answer is no {shape.__name__}: {reason}") from None
-
-
-def _cause(status: int, text: str) -> Cause | StopReason:
-    if status in (401, 403):
-        return Cause.MODEL_UNAUTHORIZED
-    if status in (408, 409, 429) or status >= 500:
-        return Cause.MODEL_UNAVAILABLE
-    if status == 404 or UNKNOWN_MODEL.search(text):
-        return Cause.MODEL_NOT_FOUND
-    return StopReason.CONTEXT_OVERFLOW if OVERFLOW.search(text) else Cause.MODEL_REJECTED

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from megaflow.infra.apis.calls import read_answer
 from megaflow.infra.engines import ModelError, Unreachable
 from megaflow.infra.engines.link import MAX_REPLY_BYTES
+from megaflow.infra.engines.redaction import public_url, redact
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.models import Answer, Call
 from megaflow.schemas.rollouts import Cause
@@ -49,7 +50,7 @@ class RemoteGateway:
                 return await self._ask(url, body)
             except Unreachable as error:
                 self._failed_at[url] = clock()
-                reasons.append(f"{url}: {error}")
+                reasons.append(redact(f"{url}: {error}", _root(url)))
         raise Unreachable(f"no gateway answered: {'; '.join(reasons[:3])}")
 
     async def _ask(self, url: str, body: bytes) -> Answer:
@@ -62,7 +63,8 @@ class RemoteGateway:
             raise Unreachable(str(error) if isinstance(error, OSError) else type(error).__name__) from None
 
         if status in (401, 403):
-            raise ModelError(Cause.MODEL_UNAUTHORIZED, f"{url} refused the gateway's token; give workers the same one")
+            detail = f"{public_url(_root(url))} refused the gateway's token; give workers the same one"
+            raise ModelError(Cause.MODEL_UNAUTHORIZED, detail)
         try:
             return read_answer(content)
         except ValueError:
@@ -78,6 +80,10 @@ class RemoteGateway:
             async for chunk in response.content.iter_any():
                 content += chunk
                 if len(content) > MAX_REPLY_BYTES:
-                    raise ModelError(Cause.MODEL_REJECTED, f"{url} answered with more than {MAX_REPLY_BYTES} bytes")
+                    raise ModelError(Cause.MODEL_REJECTED, f"a gateway answered with more than {MAX_REPLY_BYTES} bytes")
                 silence.reschedule(asyncio.get_running_loop().time() + SILENCE)
         return response.status, content
+
+
+def _root(url: str) -> str:
+    return url.removesuffix("/v1/calls")

@@ -5,11 +5,19 @@ from collections.abc import AsyncIterator
 from pydantic import BaseModel
 
 from megaflow.infra.engines import Unreachable
+from megaflow.infra.engines.finish_reasons import finish_reason
 from megaflow.infra.engines.link import Link, events, parse
 from megaflow.infra.engines.prompts import Json, encrypted_reasoning, options_of, parts_of, pick, stops_of, translating
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 
-ERROR_STATUSES = {None: 500, "server_error": 500, "rate_limit_exceeded": 429, "insufficient_quota": 429}
+ERROR_STATUSES = {
+    None: 500,
+    "server_error": 500,
+    "server_is_overloaded": 529,
+    "slow_down": 429,
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+}
 
 
 class Part(BaseModel, extra="allow"):
@@ -42,6 +50,7 @@ class Incomplete(BaseModel):
 
 
 class Response(BaseModel):
+    status: str | None = None
     usage: Counts | None = None
     error: Failure | None = None
     incomplete_details: Incomplete | None = None
@@ -75,7 +84,7 @@ class ResponsesEngine:
             if ending:
                 continue  # Reading to the end keeps the connection for the next call.
             event = parse(data, Event)
-            if event.type in ("error", "response.failed"):
+            if event.type in ("error", "response.failed") or (event.response and event.response.error):
                 failure = (event.response or event).error or event
                 status = ERROR_STATUSES.get(failure.code, 400)
                 raise self._link.refusal(self._url, status, f"{failure.code}: {failure.message}")
@@ -85,7 +94,7 @@ class ResponsesEngine:
                 ending = event.response
 
         if not ending:
-            raise Unreachable(f"the stream from {self._url} ended before its answer did")
+            raise Unreachable(f"the stream from {self._link.name} ended before its answer did")
         return _reply(items, ending)
 
 
@@ -109,10 +118,11 @@ def _reply(items: list[Item], ending: Response) -> Reply:
 
 def _finish_reason(ending: Response, parts: list[Part], calls: list[ToolCall]) -> str:
     if ending.incomplete_details:
-        return "content_filter" if ending.incomplete_details.reason == "content_filter" else "length"
+        return finish_reason(ending.incomplete_details.reason)
+    reason = finish_reason(ending.status or "completed")
     if any(part.refusal for part in parts):
         return "content_filter"
-    return "tool_calls" if calls else "stop"
+    return "tool_calls" if calls else reason
 
 
 def _cut(reply: Reply, stops: list[str]) -> Reply:

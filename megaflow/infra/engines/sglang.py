@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
 from megaflow.infra.engines.link import Link, parse
-from megaflow.infra.engines.openai import Choice, Completion, body_of, reply_of
+from megaflow.infra.engines.openai import Choice, Completion, body_of, complete, reply_of
 from megaflow.infra.engines.prompts import Json, pick
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
 from megaflow.schemas.rollouts import Cause
@@ -35,6 +35,7 @@ Scored = tuple[float | None, int, Any]
 
 class Finish(BaseModel):
     type: str
+    message: str | None = None
 
 
 class Meta(BaseModel):
@@ -65,6 +66,7 @@ class ServerInfo(BaseModel):
     max_req_len: int | None = None
     max_total_num_tokens: int | None = None
     dp_size: int = 1
+    attn_dp_size: int | None = None
 
 
 class ModelInfo(BaseModel):
@@ -94,7 +96,7 @@ class SglangEngine:
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         wanted = {"logprobs": True, "return_token_ids": True, "return_meta_info": True, "routed_experts_start_len": 0}
         body = body_of(self._model, prompt, sampling) | wanted
-        completion = parse(await self._post("v1/chat/completions", body), TokenCompletion)
+        completion = await complete(self._link, f"{self._link.root}/v1/chat/completions", body, TokenCompletion)
 
         reply, choice = reply_of(completion), completion.choices[0]
         if not choice.meta_info:
@@ -127,7 +129,8 @@ class SglangEngine:
     async def inspect(self) -> Inspection:
         # /model_info would name the last checkpoint.
         info = parse(await self._get("server_info"), ServerInfo)
-        kv_tokens = info.max_total_num_tokens and info.max_total_num_tokens * info.dp_size
+        schedulers = info.dp_size * (info.attn_dp_size or 1)
+        kv_tokens = info.max_total_num_tokens and info.max_total_num_tokens * schedulers
         return Inspection(info.model_path, info.max_req_len, kv_tokens)
 
     async def label(self) -> str | None:
@@ -163,10 +166,11 @@ class SglangEngine:
 
     async def _generate(self, ids: list[int], params: Json, fields: Json) -> Generation:
         body = {"input_ids": ids, "sampling_params": params, "return_logprob": True, **fields}
-        generation = parse(await self._post("generate", body), Generation)
+        url = f"{self._link.root}/generate"
+        generation = await complete(self._link, url, body, Generation)
         finish = generation.meta_info.finish_reason
         if not finish or finish.type not in ("stop", "length"):
-            raise ModelError(Cause.MODEL_UNAVAILABLE, f"SGLang broke off its answer: {finish and finish.type}")
+            raise self._link.refusal(url, 500, f"SGLang broke off its answer: {finish}")
         return generation
 
     async def _is_busy(self) -> bool:

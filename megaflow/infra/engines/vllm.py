@@ -13,7 +13,7 @@ from pydantic import AliasPath, BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
 from megaflow.infra.engines.link import Link, parse
-from megaflow.infra.engines.openai import Choice, Completion, Message, body_of, reply_of
+from megaflow.infra.engines.openai import Choice, Completion, Message, body_of, complete, reply_of
 from megaflow.infra.tensors import add_tied_head
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.models import Prompt, Reply, Sampling
@@ -26,8 +26,6 @@ CHAT_ONLY = re.compile(
     r"chat_template.*|.*reasoning.*|.*tool.*|add_generation_prompt|continue_final_message|documents|top_logprobs"
     r"|max_completion_tokens"
 )
-NO_ROOM = "max_tokens must be at least 1, got 0"
-"""What vLLM says of a prompt that is exactly as long as the context."""
 NUMBER_BYTES = {"|u1": 1, "<u2": 2, "<i2": 2, "<i4": 4}
 """By numpy's names for the types that experts come in."""
 
@@ -104,7 +102,7 @@ class TransformersEngine:
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         kind = (await self._known_setup()).logprobs_kind
         body = body_of(self._model, prompt, sampling) | {"return_token_ids": True, "logprobs": True}
-        completion = parse(await self._post("/v1/chat/completions", body), ChatCompletion)
+        completion = await complete(self._link, f"{self._link.root}/v1/chat/completions", body, ChatCompletion)
         reply = reply_of(completion)
         return reply.model_copy(update={"tokens": _tokens(completion.prompt_token_ids, completion.choices[0], kind)})
 
@@ -119,10 +117,17 @@ class TransformersEngine:
         if experts_from:
             options["routed_experts_prompt_start"] = min(experts_from, len(ids))
 
-        completion = await self._complete(ids, options | {"logprobs": 0})
+        try:
+            completion = await self._complete(ids, options | {"logprobs": 0})
+        except ModelError as error:
+            if error.cause != StopReason.CONTEXT_OVERFLOW or sampling.max_tokens:
+                raise
+            await self._complete(ids, options | {"max_tokens": 1})  # This raises if the prompt itself does not fit.
+            self._setup = None
+            raise ModelError(Cause.MODEL_UNAVAILABLE, f"the engine has less room than it reported: {error}") from None
         reply, choice = reply_of(completion), completion.choices[0]
         if not (tokens := _tokens(ids, choice, kind)):
-            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.root} gave no token ids or no logprobs")
+            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.name} gave no token ids or no logprobs")
         return reply.model_copy(update={"tokens": tokens, "weights": completion.weights, "waited": completion.waited})
 
     async def score(self, ids: list[int]) -> list[float]:
@@ -131,7 +136,7 @@ class TransformersEngine:
             places = zip(ids[1:], (choice.prompt_logprobs or [])[1:], strict=True)
             return [(place or {})[token].logprob for token, place in places]
         except (KeyError, ValueError):
-            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._link.root} did not score every token") from None
+            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._link.name} did not score every token") from None
 
     async def inspect(self) -> Inspection:
         self._setup = await self._ask_setup()
@@ -156,16 +161,16 @@ class TransformersEngine:
 
     async def reset_cache(self) -> None:
         if not parse(await self._post("/reset_prefix_cache"), Outcome).success:
-            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._link.root} could not reset its prefix cache")
+            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._link.name} could not reset its prefix cache")
 
     async def resume(self) -> None:
         await self._post("/resume")
 
     async def _complete(self, ids: list[int], options: dict[str, Any]) -> TokenCompletion:
         body = options | {"model": self._model, "prompt": ids, "return_token_ids": True}
-        completion = parse(await self._post("/v1/completions", body), TokenCompletion)
+        completion = await complete(self._link, f"{self._link.root}/v1/completions", body, TokenCompletion)
         if completion.choices[0].prompt_token_ids != ids:
-            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.root} did not take the prompt's ids as they were")
+            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.name} did not take the prompt's ids as they were")
         return completion
 
     async def _known_setup(self) -> Setup:
@@ -177,21 +182,16 @@ class TransformersEngine:
         cards = parse(await self._link.get(f"{self._link.root}/v1/models"), ModelList).data
         if not (card := next((card for card in cards if card.id == self._model), None)):
             served = ", ".join(card.id for card in cards)
-            raise ModelError(Cause.MODEL_NOT_FOUND, f"{self._link.root} serves {served}, and not {self._model}")
+            raise ModelError(Cause.MODEL_NOT_FOUND, f"{self._link.name} serves {served}, and not {self._model}")
 
         mode = parse(await self._get_if_there("/server_info?config_format=json") or b"{}", ServerInfo).mode
         if mode not in KINDS:
-            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.root} gives {mode}: start it without --logprobs-mode")
+            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.name} gives {mode}: start it without --logprobs-mode")
         metrics = (await self._get_if_there("/metrics") or b"").decode(errors="replace")
         return Setup(Inspection(card.root or card.id, card.max_model_len, _kv_tokens(metrics)), KINDS[mode])
 
     async def _post(self, route: str, body: Any = None) -> bytes:
-        try:
-            return await self._link.post(self._link.root + route, body)
-        except ModelError as error:
-            if NO_ROOM in str(error):
-                raise ModelError(StopReason.CONTEXT_OVERFLOW, "the prompt fills the model's context") from None
-            raise
+        return await self._link.post(self._link.root + route, body)
 
     async def _get_if_there(self, route: str) -> bytes | None:
         try:

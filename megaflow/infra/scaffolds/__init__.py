@@ -78,7 +78,7 @@ class Scaffold(Protocol):
         """Raise `BadInput` for a config that cannot be read."""
 
     def exit(self, outcome: Outcome, report: str) -> Exit:
-        """Both come from the sandbox, so they may be anything. A `ValueError` is taken for the program's crash."""
+        """Both come from the sandbox, so they may be anything. Any exception is taken for the program's crash."""
 
 
 def crashed(outcome: Outcome) -> Exit:

@@ -14,8 +14,9 @@ from megaflow.schemas.models import Sampling, Usage
 from megaflow.schemas.settings import Prices
 from megaflow.schemas.topics import CALLS, RATES
 from tests.consumers.model.service import Gate, Service, call, until
+from tests.services.fakes.sglang import FakeSglang
 from tests.services.model import ScriptedModel, refusal
-from tests.services.scripted_engine import ScriptedEngine
+from tests.services.scripted_engine import ScriptedEngine, model_folder
 
 
 async def test_the_runs_sampling_wins_and_what_the_client_added_is_recorded(tmp_path, model):
@@ -57,6 +58,29 @@ async def test_a_client_that_asks_for_more_tokens_than_fit_gets_what_is_left(tmp
             answer = await (await service.gateway()).answer(call(token_in=token_in, asked=Sampling(max_tokens=32000)))
 
     assert answer.reply.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("short_by", [None, -50, 2])
+async def test_the_room_that_sglang_keeps_back_is_not_the_agents_overflow(tmp_path, short_by):
+    async with FakeSglang() as fake:
+        fake.reserved, fake.says.content = 8, "!"
+        settings = {"engine": "sglang", "api_key": fake.key, "tokenizer": str(model_folder())}
+        async with Service(tmp_path, [fake], **settings) as service:
+            gateway = await service.gateway()
+            prompt = (await gateway.answer(call(token_in=True))).reply.usage.prompt_tokens
+            limit = short_by and fake.context - 1 - prompt - short_by
+            answer = await gateway.answer(call(token_in=True, sampling=Sampling(max_tokens=limit)))
+
+    assert answer.reply.finish_reason == "stop"
+
+
+async def test_a_clients_limit_above_what_the_model_can_write_is_dropped(tmp_path, model):
+    too_high = "Range of max_tokens should be [1, 8192]"
+    model.script = lambda body: refusal(400, too_high) if "max_tokens" in body else {"content": "Done."}
+    async with Service(tmp_path, [model], engine="openai") as service:
+        answer = await (await service.gateway()).answer(call(asked=Sampling(max_tokens=32000)))
+
+    assert answer.reply.content == "Done."
 
 
 async def test_a_wrong_key_for_an_engine_is_named_as_such(tmp_path):

@@ -72,7 +72,7 @@ async def test_failures_that_come_as_200_are_errors(fake, engine, tmp_path):
 
 
 async def test_the_kv_pool_is_that_of_all_ranks(engine):
-    assert await engine.inspect() == Inspection("org/base", 1999, 18_000)
+    assert await engine.inspect() == Inspection("org/base", 1999, 9000 * 2 * 3)
 
 
 async def test_a_proxy_without_control_routes_has_no_label(model, link_to):

@@ -119,6 +119,14 @@ async def test_a_chat_answer_without_ids_has_no_tokens(engine, server):
     assert (reply.content, reply.tokens) == ("Hello", None)
 
 
+async def test_a_limit_that_we_worked_out_is_never_the_agents_overflow(engine, server):
+    too_much = web.Response(status=400, text="This model's maximum context length is 50 tokens.")
+    server.answers[COMPLETIONS] = [too_much, web.json_response(completion())]
+    with pytest.raises(ModelError, match="less room") as raised:
+        await engine.generate(IDS, Sampling(), [])
+    assert raised.value.cause == "model_unavailable"
+
+
 async def test_a_prompt_that_just_fills_the_context_is_an_overflow(engine, server):
     server.answers[CHAT] = [web.Response(status=400, text="max_tokens must be at least 1, got 0.")]
     with pytest.raises(ModelError) as raised:

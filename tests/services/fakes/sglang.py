@@ -26,6 +26,8 @@ class FakeSglang(Fake):
     def __init__(self):
         super().__init__()
         self.left_out = set()
+        self.reserved = 0
+        """Tokens that it keeps back for speculative decoding."""
         self.has_begun, self.may_finish = asyncio.Event(), asyncio.Event()
         self.may_finish.set()
         self._goes_on = asyncio.Event()
@@ -76,7 +78,8 @@ class FakeSglang(Fake):
 
     async def _run(self, ids, params, body, with_logprobs):
         limit = params.get("max_new_tokens", 128)
-        require(len(ids) + (limit or 0) < self.context, f"This model's maximum context length is {self.context} tokens")
+        fits = len(ids) + self.reserved + (limit or 0) < self.context
+        require(fits, f"Requested token count exceeds the model's maximum context length of {self.context} tokens.")
         start = body.get("routed_experts_start_len", 0)
         require(start <= len(ids), "routed_experts_start_len is higher than the number of input tokens")
         is_aborted = await self._take_turn() or self.fault == "error"
@@ -115,7 +118,7 @@ class FakeSglang(Fake):
 
     async def _server_info(self, _):
         sizes = {"context_length": None, "max_req_len": self.context - 1, "max_total_num_tokens": 9000, "dp_size": 2}
-        return web.json_response({"model_path": "org/base", "weight_version": "default", **sizes})
+        return web.json_response({"model_path": "org/base", "weight_version": "default", "attn_dp_size": 3, **sizes})
 
     async def _loads(self, _):
         load = {"dp_rank": 1, "num_running_reqs": self._running, "num_waiting_reqs": 0}

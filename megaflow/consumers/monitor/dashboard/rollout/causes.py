@@ -74,7 +74,7 @@ ADVICE: dict[str, Advice] = {
         "Check that the hosts have micromamba and reach the package registries.",
     ),
     Cause.AGENT_CRASHED: Advice(
-        "The agent's program crashed.",
+        "The agent's program crashed before the model had replied.",
         "Read its output at the end of the conversation, and check its config.",
     ),
 }
@@ -89,5 +89,6 @@ STOPS: dict[str, str] = {
     StopReason.CONTEXT_OVERFLOW: "The conversation outgrew the model's context.",
     StopReason.SANDBOX_WRECKED: "The agent left its sandbox unusable, which earns 0.",
     StopReason.TESTS_WRECKED: "The verifier gave no reward after the agent's work and does without it, which earns 0.",
-    StopReason.GAVE_UP: "The scaffold stopped the agent, as it does for replies in the wrong format.",
+    StopReason.GAVE_UP: "The scaffold or the model's server stopped the agent, as for replies in the wrong format.",
+    StopReason.CRASHED: "The agent's program crashed after the model had replied, so its work was graded as it stood.",
 }
