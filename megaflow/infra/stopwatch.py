@@ -69,6 +69,7 @@ class Stopwatch:
 async def timeout(seconds: float) -> AsyncIterator[Stopwatch]:
     """Like `asyncio.timeout`, but a freeze moves the deadline back by its length."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer

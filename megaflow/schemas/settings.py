@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from megaflow.schemas.base import Count, Name, Price, SandboxKind, Seconds, Section
@@ -171,6 +171,13 @@ class AgentSettings(Section):
 class SamplingSettings(Sampling):
     model_config = ConfigDict(extra="forbid")
 
+    @field_validator("extra_body")
+    @classmethod
+    def _holds_no_key(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if "api_key" in fields:
+            raise ValueError("must hold no api_key, since events would show it: use the setting api_key")
+        return fields
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -259,7 +266,7 @@ class Settings(BaseSettings):
     engine: EngineKind = "openai"
     """Which API `base_url` speaks."""
     api_key: ApiKey | None = None
-    """The key for `base_url`. Defaults to OPENAI_API_KEY, or for Anthropic's API to ANTHROPIC_API_KEY."""
+    """The key for `base_url`. At OpenAI's or Anthropic's own address, it defaults to that provider's variable."""
     models: dict[str, Endpoint] = {}
     """Endpoints by model name."""
     model_timeout: Seconds = 1800

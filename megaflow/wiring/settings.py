@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import structlog
 from pydantic import ValidationError
@@ -18,6 +19,7 @@ from megaflow.schemas.settings import Settings
 FILE = Path("megaflow.toml")
 NAME_TABLES = ("agents", "models", "queues", "image_mirrors", "registries", "types", "vswitches")
 """Their keys are the user's own."""
+PROVIDER_KEYS = {"api.openai.com": "OPENAI_API_KEY", "api.anthropic.com": "ANTHROPIC_API_KEY"}
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
@@ -38,12 +40,21 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
 
     try:
         settings = Layered(**flags)
-        usual_key = os.environ.get("ANTHROPIC_API_KEY" if settings.engine == "anthropic" else "OPENAI_API_KEY")
+        usual_key = _provider_key(settings.base_url or "")
         return Layered(**{**flags, "api_key": usual_key}) if usual_key and not settings.api_key else settings
     except ValidationError as error:
         raise BadInput(f"bad setting in the flags, the MEGAFLOW_* variables or {FILE}: {explain(error)}") from None
     except SettingsError as error:
         raise BadInput(f"a MEGAFLOW_* variable that holds a table must be JSON: {error}") from None
+
+
+def _provider_key(base_url: str) -> str | None:
+    """A provider's key goes only to that provider, or to one of its regions, and only over TLS."""
+    urls = [urlsplit(url) for url in base_url.split(",")]
+    for host, variable in PROVIDER_KEYS.items():
+        if all(url.scheme == "https" and f".{url.hostname}".endswith(f".{host}") for url in urls):
+            return os.environ.get(variable)
+    return None
 
 
 def _read_file() -> dict[str, Any]:

@@ -5,6 +5,8 @@ import pytest
 from megaflow.schemas.errors import BadInput
 from megaflow.wiring.settings import load_settings
 
+OPENAI = "https://api.openai.com/v1"
+
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
@@ -34,12 +36,36 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one():
 def test_an_empty_key_is_like_none(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-default")
 
-    assert load_settings({"api_key": ""}).api_key.get_secret_value() == "sk-default"
+    assert load_settings({"api_key": "", "base_url": OPENAI}).api_key.get_secret_value() == "sk-default"
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        ({"base_url": OPENAI}, "of-openai"),
+        ({"base_url": "https://EU.api.openai.com/v1", "engine": "responses"}, "of-openai"),
+        ({"base_url": "https://api.anthropic.com/v1"}, "of-anthropic"),
+        ({"base_url": "http://localhost:8000/v1", "api_key": "my-own"}, "my-own"),
+        ({"base_url": "http://localhost:8000/v1"}, None),
+        ({"base_url": "https://example.com/v1", "engine": "anthropic"}, None),
+        ({"base_url": "http://api.openai.com/v1"}, None),
+        ({"base_url": "https://api.openai.com.example.com/api.openai.com"}, None),
+        ({"base_url": f"{OPENAI},https://example.com/v1"}, None),
+        ({}, None),
+    ],
+)
+def test_a_providers_key_goes_only_to_that_provider(monkeypatch, flags, key):
+    monkeypatch.setenv("OPENAI_API_KEY", "of-openai")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "of-anthropic")
+
+    found = load_settings(flags).api_key
+
+    assert (found and found.get_secret_value()) == key
 
 
 def test_the_default_key_is_not_sent_to_a_listed_models_endpoint(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-default")
-    settings = load_settings({"base_url": "http://a/v1", "models": {"other": {"base_url": "http://b/v1"}}})
+    settings = load_settings({"base_url": OPENAI, "models": {"other": {"base_url": "http://b/v1"}}})
 
     assert settings.endpoint_of("any").api_key.get_secret_value() == "sk-default"
     assert settings.endpoint_of("other").api_key is None
@@ -53,6 +79,7 @@ def test_the_default_key_is_not_sent_to_a_listed_models_endpoint(monkeypatch):
         ("concurrency = ", "megaflow.toml.*line 1|megaflow.toml.*end of document"),
         ('base_url = "http://me:hunter2@a/v1"', "base_url"),
         ("[sampling.extra_body]\nstream = true", "extra_body.*stream"),
+        ('[sampling.extra_body]\napi_key = "hunter2"', "extra_body.*api_key"),
     ],
 )
 def test_a_bad_setting_is_named_and_its_value_is_not(text, complaint):
