@@ -8,6 +8,7 @@ from megaflow.consumers.agent.agents import AGENTS
 from megaflow.consumers.environment.programs import kits_of
 from megaflow.infra.scaffolds import NAMES, Assignment, scaffold
 from megaflow.infra.scaffolds.kits import Kits
+from megaflow.producers.agent_secrets import refuse_secrets, without_model_key
 from megaflow.producers.tasksets import folders
 from megaflow.producers.tasksets.bundles import Bundler
 from megaflow.schemas.errors import BadInput, explain
@@ -23,11 +24,18 @@ def program_of(agent: str, settings: Settings, bundler: Bundler) -> Program | No
     if own == AgentSettings() and not config:
         return None
 
+    variables = " ".join(f"{name}={value}" for name, value in own.variables.items())
+    for field, text in {
+        "command": own.command or "",
+        "arguments": " ".join(own.arguments),
+        "variables": variables,
+    }.items():
+        refuse_secrets(text, f"agents.{agent}.{field}")
     try:
         entries = folders.entries(own.folder, own.folder) if own.folder else []
         program = Program(
             **own.model_dump(include={"arguments", "variables", "command"}),
-            config=folders.text(config, config.resolve(), MAX_CONFIG_BYTES) if config else None,
+            config=_read_config(config) if config else None,
             files=bundler.bundle(entries, str(own.folder)) if entries else None,
         )
     except OSError as error:
@@ -46,6 +54,12 @@ def program_of(agent: str, settings: Settings, bundler: Bundler) -> Program | No
 async def installed(settings: Settings, agent: str, program: Program | None) -> list[Path]:
     found = scaffold(agent, program)
     return [await Kits(settings.scaffolds_dir).installed(kit) for kit in kits_of(found)] if found else []
+
+
+def _read_config(path: Path) -> str:
+    text = without_model_key(folders.text(path, path.resolve(), MAX_CONFIG_BYTES), str(path))
+    refuse_secrets(text, str(path))
+    return text
 
 
 def _check(name: str, own: AgentSettings) -> None:
