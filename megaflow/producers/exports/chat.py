@@ -57,11 +57,11 @@ def _row(conversation: Conversation) -> dict[str, Any]:
     """`datasets` fixes each column's type from a file's first rows.
 
     It keeps messages as free JSON because their keys differ, which `weight` ensures. Nothing ensures that of tools, so
-    they are one text.
+    they are one text, which TRL parses. With no tools it is `null`, since Llama's template announces an empty list.
     """
     messages = [
         message | {"weight": int(place in conversation.trained)} if message["role"] == "assistant" else message
         for place, message in enumerate(conversation.messages)
     ]
-    tools = json.dumps(conversation.tools, ensure_ascii=False)
+    tools = json.dumps(conversation.tools or None, ensure_ascii=False)
     return {"steps": list(conversation.trained.values()), "messages": messages, "tools": tools}

@@ -1,15 +1,13 @@
 """A rollout's model calls, merged into the fewest conversations in which each reply follows just what it was asked."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-
-from pydantic_core import from_json
 
 from megaflow.consumers.agent.questions import Json, Question, question, text_of
 from megaflow.consumers.agent.state import Rollout, Stretch
 from megaflow.consumers.agent.steps import calls_of
 from megaflow.infra.templates.messages import plain_tool
+from megaflow.producers.exports.broken_calls import arguments_of, without_broken_calls
 from megaflow.schemas.models import Reply
 
 Seal = tuple[str, ...]
@@ -34,6 +32,7 @@ def conversations_of(rollout: Rollout) -> list[Conversation]:
     tokens = calls_of(rollout.steps, request.model)
     replies = [step.reply for step in rollout.steps if step.reply]
     sealed = {_seal(it.thinking_blocks): it.reasoning for it in replies if it.thinking_blocks}
+    unreadable = {call.id for it in replies for call in it.tool_calls if arguments_of(call.arguments) is None}
     conversations: list[Conversation] = []
     ends: dict[int, tuple[Conversation, int]] = {}
 
@@ -45,15 +44,18 @@ def conversations_of(rollout: Rollout) -> list[Conversation]:
             seen = earlier.messages[:end] + [_plain(it, sealed) for it in messages[asked.followed :]]
         else:
             seen = [_plain(it, sealed) for it in messages]
+        seen = without_broken_calls(seen, tools, unreadable)
+        said = [] if reply.finish_reason == "malformed_call" else [_plain(_message(reply), sealed)]
+        said = without_broken_calls(said, tools, unreadable)
 
         conversation = next((it for it in reversed(conversations) if it.leads_to(seen, tools)), None)
         if conversation is None:
             conversations.append(conversation := Conversation(tools))
-        conversation.messages = [*seen, _plain(_message(reply), sealed)]
+        conversation.messages = seen + said
         ends[step] = conversation, len(conversation.messages)
-        if step > copied:
+        if said and step > copied:
             conversation.trained[len(seen)] = step
-    return [it for it in conversations if it.trained]
+    return [replace(it, messages=it.messages[: max(it.trained) + 1]) for it in conversations if it.trained]
 
 
 def _calls(rollout: Rollout) -> Iterator[tuple[int, Question, Reply]]:
@@ -107,9 +109,6 @@ def _seal(blocks: list[Json]) -> Seal:
 
 
 def _call(call_id: str, function: Json) -> Json:
-    """Servers parse arguments, and chat templates write them out again in this way."""
-    try:
-        arguments = json.dumps(from_json(function["arguments"]), ensure_ascii=False)
-    except ValueError:
-        arguments = function["arguments"]
+    """Chat templates take arguments as an object. Given text, they encode it again or raise."""
+    arguments = arguments_of(function["arguments"])
     return {"id": call_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

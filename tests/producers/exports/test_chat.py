@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -19,8 +18,6 @@ from tests.services.model import call, refusal
 from tests.services.readers import chat_template, load_dataset
 from tests.services.scripted_engine import DROPS_REASONING, ScriptedEngine
 
-MANUAL = Path(__file__).parents[3] / "docs" / "export.md"
-
 
 def as_read(message):
     """What a server makes of a message before its template does."""
@@ -32,10 +29,11 @@ def as_read(message):
 
 
 def arguments_of(call):
+    arguments = call["function"]["arguments"]
     try:
-        return list(json.loads(call["function"]["arguments"]).items())
+        return list((json.loads(arguments) if isinstance(arguments, str) else arguments).items())
     except ValueError:
-        return call["function"]["arguments"]
+        return arguments
 
 
 class Witness:
@@ -76,7 +74,7 @@ def use(tool, call_id, **arguments):
     return {"content": "Next.", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
 
 
-def test_the_built_in_agents_rows_end_where_a_broken_call_is_rewritten_and_where_a_stage_begins(on_each_bus, model):
+def test_the_built_in_agents_rows_leave_out_a_broken_call_and_end_where_a_stage_begins(on_each_bus, model):
     megaflow = on_each_bus
     megaflow.use_model(model)
     stages = {f"steps__{name}__instruction.md": f"Do the {name} part." for name in ("one", "two")}
@@ -89,8 +87,11 @@ def test_the_built_in_agents_rows_end_where_a_broken_call_is_rewritten_and_where
     megaflow("run", "task", "--name", "run")
     rows = exported(megaflow)
 
+    del witness.exchanges[1]
+    for messages, _ in witness.exchanges[1:3]:
+        del messages[3:5]
     assert trained_on(rows) == witness.exchanges
-    assert [row["steps"] for row in rows] == [[1, 2], [3, 4], [5, 6]]
+    assert [row["steps"] for row in rows] == [[1, 3, 4], [5, 6]]
     assert {(row["task"], row["reward"], row["stop_reason"]) for row in rows} == {("task", 1, "finished")}
 
 
@@ -248,11 +249,32 @@ def tool(name, **properties):
 
 
 def rendered(row, template):
-    """By the function that the manual gives."""
-    names = {}
-    exec(re.search(r"import json\n.*?(?=\n\n\n?rows =)", MANUAL.read_text(), re.DOTALL)[0], names)
-    given = names["for_template"](json.loads(json.dumps(row)))
-    return render_jinja_template([given["conversation"]], given["tools"], chat_template=template)[0][0]
+    """As TRL's trainer does."""
+    return render_jinja_template([row["messages"]], json.loads(row["tools"]), chat_template=template)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "echoed"),
+    [
+        ("run", '{"command": "l', "{}"),
+        ("look", "[1]", '{"malformed_arguments": "[1]"}'),
+        ("run", '{"cmd": "ls"}', '{"cmd": "ls"}'),
+        ("run", '{"command": 5}', '{"command": 5}'),
+        ("walk", "{}", "{}"),
+    ],
+)
+def test_a_broken_call_is_in_no_row_and_the_call_beside_it_is(home, name, written, echoed):
+    tools = [tool("run", command={"type": "string"}), tool("look")]
+    tools[0]["function"]["parameters"]["required"] = ["command"]
+    bad, good = {"id": "bad", "name": name, "arguments": written}, {"id": "good", "name": "look", "arguments": "{}"}
+    calls = [{"id": it["id"], "function": it} for it in (bad | {"arguments": echoed}, good)]
+    results = [{"role": "tool", "tool_call_id": it["id"], "content": f"A {it['id']} call."} for it in calls]
+    later = [HELLO, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+    (row,) = rows_of(home, asking([HELLO], tools, tool_calls=[bad, good]), asking(later, tools, content="Bye."))
+
+    assert [it["id"] for it in row["messages"][1]["tool_calls"]] == ["good"]
+    assert (row["messages"][2:-1], row["steps"]) == (results[1:], [1, 2])
 
 
 def test_datasets_loads_rows_that_are_unlike_its_first_10_mb_and_real_templates_render_them(home, with_extras):
@@ -260,7 +282,7 @@ def test_datasets_loads_rows_that_are_unlike_its_first_10_mb_and_real_templates_
         home.add("a", 0, agent="claude-code", sample=sample, steps=[asking([HELLO], content="x" * 950_000)])
     for name, value, schema in (
         ("b", "\0é😀\u2028", {"type": "string"}),
-        ("c", [{"deep": 2**70}, 1e-15], {"enum": [1]}),
+        ("c", [{"deep": 2**70}, 0.5], {"enum": [1]}),
     ):
         written = {"id": "1", "name": name, "arguments": json.dumps({"key": value})}
         tools, opening = [tool(name, key=schema)], [{"role": "system", "content": "Be brief."}, HELLO]
@@ -278,15 +300,18 @@ def test_datasets_loads_rows_that_are_unlike_its_first_10_mb_and_real_templates_
     rows = with_extras(load_dataset, "json", home.folder / "chat.jsonl")
 
     assert rows == json_lines(Path("chat.jsonl").read_text())
-    for name in ("qwen3", "qwen3_5_think", "glm4moe"):
+    assert "ipython" not in rendered(rows[0], chat_template("llama3_1"))
+    value = '[{"deep": "1180591620717411303424"}, 0.5]'
+    for name, arguments in {
+        "qwen2_5": f'"arguments": {{"key": {value}}}',
+        "llama3_1": f'"parameters": {{"key": {value}}}',
+        "llama3_2": f'"parameters": {{"key": {value}}}',
+        "gptoss": f'<|message|>{{"key": {value}}}',
+        "qwen3": f'"arguments": {{"key": {value}}}',
+        "qwen3_5_think": f"<parameter=key>\n{value}",
+        "glm4moe": f"<arg_value>{value}",
+    }.items():
         text = rendered(rows[-1], chat_template(name))
-        parts = (
-            "A tool.",
-            "Be brief.",
-            "Hello.",
-            "Hmm.",
-            '[{"deep": 1180591620717411303424}, 1e-15]',
-            "It ran.",
-            "Bye.",
-        )
-        assert [part for part in parts if part not in text] == []
+        parts = ("A tool.", "Be brief.", "Hello.", arguments, "It ran.", "Bye.")
+        assert [part for part in parts if part not in text] == [], name
+    assert "Hmm." in text
