@@ -48,6 +48,9 @@ NO_STOCK = (
     *("InvalidResourceType.NotSupported", "InvalidOperation.PublicIpAddressNoStock"),
     *("CategoryNotSupported", "InvalidDiskCategory.NotSupported", "InvalidInstanceType.NotSupportDiskCategory"),
     *("OperationDenied.PaygNotAvailable", "InvalidAccount.NotSupportSpot"),
+    *("InvalidSystemDiskCategory.ValueNotSupported", "InvalidDiskCategory.ZoneNotSupported"),
+    *("OperationDenied.CloudSSDNotSupported", "OperationDenied.FlavorNotSupported", "ImageNotSupportInstanceType"),
+    *("InvalidInstanceType.ValueNotSupported", "LackResource"),
 )
 PASSING = (
     *("IncorrectInstanceStatus", "IncorrectVSwitchStatus", "OperationConflict", "OperationDenied.CreatingConflict"),

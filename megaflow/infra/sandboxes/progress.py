@@ -33,7 +33,7 @@ class Progress:
             client.hooks["response"].append(self._note_response)
             try:
                 for entry in request(client):
-                    failure = failure or entry.get("error")
+                    failure = failure or entry.get("error") or (entry.get("errorDetail") or {}).get("message")
                     self.log = (self.log + re.sub(r"\x1b\[[0-9;]*m", "", entry.get("stream", "")))[-LOG_CHARACTERS:]
                     if digest := re.search(r"digest: (\w+:\w+)", entry.get("status", "")):
                         self.digest = digest[1]

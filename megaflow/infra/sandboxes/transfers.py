@@ -30,10 +30,18 @@ UNREACHABLE_TRIES = 6
 
 # The engine gives nothing but words.
 _OWN_COMMAND = re.compile(r"returned a non-zero code|parse error")
-_REFUSED = re.compile(r"\b(unauthorized|denied)\b|authentication required|(status:?|HTTP) 40[13]\b", re.IGNORECASE)
+# With the containerd image store, the engine drops a registry's error code and passes on only its message.
+_REFUSED = re.compile(
+    r"\b(unauthorized|denied)\b|authentication required|(status:?|HTTP) 40[13]\b|\b40[13] (Unauthorized|Forbidden)"
+    r"|error from registry:",
+    re.IGNORECASE,
+)
+_FINAL = re.compile(
+    r"unauthori[sz]ed|denied|auth|forbidden|unknown|not (found|known)|invalid|unsupported", re.IGNORECASE
+)
 _BUSY = re.compile(
     r"toomanyrequests|too many requests|(status( code)?:?|HTTP) (429|5\d\d)\b|\b50[0234] (Internal|Bad|Service|Gateway)"
-    r"|\bunavailable: |\bEOF\b|connection reset|broken pipe|stream error",
+    r"|\bunavailable: |\bEOF\b|connection reset|broken pipe|stream error|\brate limit|service unavailable",
     re.IGNORECASE,
 )
 _UNREACHABLE = re.compile(
@@ -118,7 +126,7 @@ def _tries_for(error: str) -> float:
         return 1
     if _BUSY.search(error):
         return math.inf
-    if _UNREACHABLE.search(error):
+    if _UNREACHABLE.search(error) or ("error from registry:" in error and not _FINAL.search(error)):
         return UNREACHABLE_TRIES
     return 2 if _PRUNED.search(error) else 1
 

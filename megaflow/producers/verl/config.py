@@ -33,6 +33,8 @@ class Policy(NamedTuple):
     context: int
     logprobs_kind: LogprobsKind
     template_variables: dict[str, Any]
+    takes_stop_strings: bool = True
+    """verl starts SGLang with no tokenizer, and a stop string then crashes its scheduler."""
 
     def response_start(self, first_prompt: int) -> int:
         """What does not fit into verl's prompt opens its response, masked, so nothing is cut."""
@@ -67,4 +69,5 @@ def read_policy(config: Any) -> Policy:
         # SGLang's come after the temperature, which is the same as `processed` unless top-p or top-k cuts.
         logprobs_kind=KINDS[rollout.logprobs_mode] if rollout.name == "vllm" else "processed",
         template_variables=dict(config.data.apply_chat_template_kwargs),
+        takes_stop_strings=rollout.name == "vllm",
     )

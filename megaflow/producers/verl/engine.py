@@ -1,8 +1,11 @@
 """verl's token-in `generate`, served as the part of vLLM's API that a gateway needs in token-in mode."""
 
+import asyncio
 import hmac
 import time
+from bisect import bisect_left
 from collections import OrderedDict
+from functools import cached_property
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -10,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, Field, ValidationError
 
+from megaflow.infra.templates import Template
 from megaflow.producers.verl.config import Policy
 from megaflow.producers.verl.pauses import Pauses
 from megaflow.schemas.errors import explain
@@ -96,6 +100,8 @@ class VerlEngine:
 
         began = time.monotonic()
         output = await self._generate(conversation.request_id, ask, max_tokens)
+        if ask.stop and not self._policy.takes_stop_strings:
+            await asyncio.to_thread(self._cut_at_stop, output, ask.stop)
         steps = {output.extra_fields["min_global_steps"], output.extra_fields["max_global_steps"]}
         conversation = conversation._replace(global_steps=conversation.global_steps | steps)
         self._remember(ask.prompt + output.token_ids, conversation)
@@ -110,6 +116,8 @@ class VerlEngine:
     async def _generate(self, request_id: str, ask: Ask, max_tokens: int) -> Any:
         params = ask.model_dump(exclude={"prompt", "user", "routed_experts_prompt_start"}, exclude_none=True)
         params |= {"max_tokens": max_tokens, "logprobs": True}
+        if not self._policy.takes_stop_strings:
+            params.pop("stop", None)
         try:
             output = await self._servers.generate(request_id, prompt_ids=ask.prompt, sampling_params=params)
         except Exception as error:
@@ -122,6 +130,25 @@ class VerlEngine:
         if output.extra_fields.get("min_global_steps") is None:
             raise web.HTTPServiceUnavailable(text="verl's engine has not been given the trainer's weights yet")
         return output
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template.load(self._policy.tokenizer)
+
+    def _cut_at_stop(self, output: Any, stop: list[str]) -> None:
+        """After the token that completes a stop string, as an engine would have."""
+
+        def has_stop(count: int) -> bool:
+            text = self._template.text_of(output.token_ids[:count])
+            return any(string in text for string in stop)
+
+        if has_stop(len(output.token_ids)):
+            end = bisect_left(range(len(output.token_ids)), True, key=has_stop)
+            output.token_ids, output.log_probs, output.stop_reason = (
+                output.token_ids[:end],
+                output.log_probs[:end],
+                "stop",
+            )
 
     def _remember(self, ids: list[int], conversation: Conversation) -> None:
         key = hash(tuple(ids))

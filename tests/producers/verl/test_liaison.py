@@ -21,7 +21,7 @@ from megaflow.schemas.models import Sampling
 from tests.builders import write_task
 from tests.services import free_port
 from tests.services.fakes.verl_engine import ScriptedServer, sampled_in
-from tests.services.scripted_engine import model_folder
+from tests.services.scripted_engine import model_folder, template_of
 
 SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0, "logprobs": False}
 WORDS = {"plain": "", "refused": "REFUSE", "update": "UPDATE", "ramble": "RAMBLE", "flood": "FLOOD"}
@@ -192,3 +192,15 @@ async def test_the_engine_names_verls_step_and_serves_no_earlier_start(servers):
         with pytest.raises(ModelError, match="since it last started"):
             await engine.generate([1, 2], Sampling(extra_body={"user": "earlier"}), [])
     assert len(servers.calls) == 1
+
+
+async def test_verls_sglang_gets_no_stop_string_and_its_reply_ends_at_one(servers):
+    served = VerlEngine(servers, policy()._replace(takes_stop_strings=False), "policy", "key")
+    async with listening(served.app(), "127.0.0.1", 0) as port, aiohttp.ClientSession() as session:
+        engine = VllmEngine(Link(session, f"http://127.0.0.1:{port}/v1", "key"), "policy")
+        prompt = template_of().vocabulary.encode("RAMBLE")
+        reply = await engine.generate(prompt, Sampling(extra_body={"user": served.start}), ["so on and"])
+
+    assert "stop" not in servers.calls[0]["params"]
+    assert (template_of().text_of(reply.tokens.output_ids), reply.finish_reason) == ("and so on and", "stop")
+    assert served.conversation(prompt + reply.tokens.output_ids)
