@@ -125,7 +125,7 @@ def _apply_to_agent(rollout: Rollout, data: e.Payload, time: str) -> bool:
             rollout.cost += reply.usage.cost or 0
             _let_program_run(rollout)
         case Ask(), e.ModelFailed(step=step, cause=StopReason.CONTEXT_OVERFLOW, detail=detail) if step == next_step:
-            rollout.stage.overflowed = True
+            rollout.stage.overflow = detail
             # The run's own limit on replies, or the scaffold's own prompt, may be what does not fit.
             if step == 1 and (rollout.request.sampling.max_tokens or rollout.is_program):
                 _fail(rollout, Cause.MODEL_REJECTED, detail)
@@ -207,7 +207,7 @@ def _record_stretch(rollout: Rollout, stretch: Stretch, done: e.ModelRequested |
     assert outcome
     if _count_as_done(rollout, stretch, outcome.seconds):
         stretch.outcome, rollout.asked = outcome, stretch.step
-        if isinstance(outcome, Exit) and outcome.crash:
+        if isinstance(outcome, Exit) and outcome.crash and outcome.stop_reason == StopReason.FINISHED:
             _fail(rollout, Cause.AGENT_CRASHED, outcome.crash[:2000])
     elif stretch.outcome and outcome.shape != stretch.outcome.shape:
         rollout.incidents.append(Incident(time, done))
@@ -314,7 +314,7 @@ def _next_move(rollout: Rollout) -> Move | None:
         return None
     if request.origin and request.origin.stop_reason:
         return Stop(request.origin.stop_reason)
-    if rollout.stage.overflowed:
+    if rollout.stage.overflow is not None:
         return Stop(StopReason.CONTEXT_OVERFLOW)
 
     move = _wish(rollout)

@@ -67,7 +67,8 @@ class Stage:
     """How many steps came before it."""
     clock: float = 0
     """The rollout's, when it began."""
-    overflowed: bool = False
+    overflow: str | None = None
+    """What the model's server said of a prompt that did not fit."""
     verifier: e.VerifierFinished | None = None
 
 

@@ -74,6 +74,7 @@ def trajectory_of(rollout: Rollout, told_by: str | None = None) -> atif.Trajecto
             "work": rollout.work and rollout.work.model_dump(),
             "exit": last.model_dump() if isinstance(last := rollout.last_word, Exit) else None,
             "incidents": [_incident(incident) for incident in rollout.incidents],
+            **({"overflow": rollout.stage.overflow} if rollout.stage.overflow else {}),
         },
     )
 

@@ -1,6 +1,7 @@
 """The fold of a rollout whose agent is a program in the sandbox."""
 
 from megaflow.consumers.agent.questions import question
+from megaflow.consumers.agent.trajectory import trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas.programs import Exit, Query
 from megaflow.schemas.rollouts import Cause
@@ -80,10 +81,20 @@ def test_the_programs_own_time_counts_once_however_often_it_is_replayed():
 def test_running_out_of_context_is_graded_unless_the_scaffolds_own_prompt_does_not_fit():
     first, later = ProgramStory().opened().called([TASK]), ProgramStory().began().saw("long")
     for step, story in enumerate((first, later), 1):
-        story.hear(e.ModelFailed(attempt=1, step=step, cause="context_overflow"))
+        story.hear(e.ModelFailed(attempt=1, step=step, cause="context_overflow", detail="It is too long."))
 
     assert first.ending.cause == Cause.MODEL_REJECTED
     assert later.verified(0).ending.stop_reason == "context_overflow"
+    assert trajectory_of(later.rollout).extra["overflow"] == "It is too long."
+
+
+def test_a_crash_fails_the_rollout_unless_its_host_puts_it_down_to_the_policy():
+    assert ProgramStory().began().exited(crash="KeyError").ending.cause == Cause.AGENT_CRASHED
+
+    story = ProgramStory().began().exited(crash="At 10:00", stop_reason="crashed")
+    story.lost(Cause.SANDBOX_LOST).opened().called([TASK]).exited(crash="At 10:01", stop_reason="crashed")
+
+    assert story.verified(1).ending == e.RolloutGraded(reward=1, stop_reason="crashed")
 
 
 def test_a_scaffolds_own_patch_is_taken_only_by_official_grading():
