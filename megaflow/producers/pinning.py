@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from megaflow.producers import tasksets
 from megaflow.producers.checks import Verdict
+from megaflow.producers.drafts import draft_folder, put_in_place
 from megaflow.producers.tasksets import Loaded
 from megaflow.producers.tasksets.folders import child
 from megaflow.schemas.errors import BadInput
@@ -52,18 +52,15 @@ def write(path: Path, sound: Sequence[Checked]) -> dict[str, str | None]:
         else:
             draft.mkdir()
             pins = {loaded.name: _write_folder(draft, loaded, verdict) for loaded, verdict in sound}
-        if path.is_dir():
-            shutil.rmtree(path.resolve())
-        draft.replace(path.resolve())
+        put_in_place(draft, path.resolve())
     return pins
 
 
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     try:
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.resolve().parent, prefix=".partial-") as folder:
-            yield Path(folder, f"draft{path.suffix}")
+        with draft_folder(path.resolve()) as folder:
+            yield folder / f"draft{path.suffix}"
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror or error}") from error
 

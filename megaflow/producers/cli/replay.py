@@ -92,7 +92,8 @@ def _choose(ids: Collection[str], prefix: str | None, target: str) -> set[str]:
 async def _rebuild(source: Source, output: Path | None, as_json: bool) -> int:
     """Each result is checked against the one that was announced, and both files against those that are stored."""
     announced = {it.subject: it.data async for it in source.events(RESULTS) if isinstance(it.data, TrajectoryStored)}
-    rebuilt = compared = differing = 0
+    rebuilt: set[str] = set()
+    compared = differing = missing = 0
     async for rollout in fold_each(source.events(ROLLOUTS)):
         if not rollout.ending:
             continue
@@ -103,17 +104,23 @@ async def _rebuild(source: Source, output: Path | None, as_json: bool) -> int:
             result_key(run, rollout.id): result.model_dump_json().encode(),
             trajectory_key(run, rollout.id): trajectory,
         }
-        old_result, old_trajectory = [await source.blobs.get(key) if source.blobs else None for key in files]
+        stored = {key: await source.blobs.get(key) if source.blobs else None for key in files}
+        old_result, old_trajectory = stored.values()
+        absent = [source.blobs.locate(key) for key in files if stored[key] is None] if source.blobs and earlier else []
         hashed = result_of(rollout, result.trajectory, old_trajectory or trajectory).model_dump_json()
         announcement = earlier.model_dump_json(exclude_unset=True) if earlier else None
         checks: list[tuple[str | bytes, str | bytes | None]]
         checks = [(hashed, announcement), (hashed, old_result), (trajectory, old_trajectory)]
         agreements = [_agrees(new, old) for new, old in checks if old is not None]
         differs = not all(agreements)
-        rebuilt, compared, differing = rebuilt + 1, compared + bool(agreements), differing + differs
+        rebuilt.add(rollout.id)
+        compared += bool(agreements) and (differs or not absent)
+        differing, missing = differing + differs, missing + bool(absent)
 
         if output:
             _write(output, {key.removeprefix(f"runs/{run}/"): data for key, data in files.items()})
+        for place in absent:
+            tell(f"{place} is missing")
         if differs:
             tell(f"{rollout.id} differs from what its worker stored")
         if as_json:
@@ -121,10 +128,18 @@ async def _rebuild(source: Source, output: Path | None, as_json: bool) -> int:
         else:
             say(f"{rollout.id}  {describe(result)}")
 
-    unfinished = f", {len(source.ids) - rebuilt} not ended" if len(source.ids) > rebuilt else ""
-    checked = f"{compared} checked against what their workers stored; {differing} differ"
-    tell(f"rebuilt {rebuilt} rollouts{unfinished}; {checked}")
-    return 1 if differing else 0
+    eventless = sorted(announced.keys() - rebuilt)
+    for rollout_id in eventless:
+        tell(f"{rollout_id} has a result, and its events are missing")
+    missing += len(eventless)
+    unfinished = len(source.ids) - len(rebuilt) - len(eventless)
+    verdicts = [f"{differing} differ"] * bool(differing or not missing)
+    verdicts += [f"{missing} have files or events missing"] * bool(missing)
+    tell(
+        f"rebuilt {len(rebuilt)} rollouts{f', {unfinished} not ended' if unfinished else ''}; "
+        f"{compared} checked against what their workers stored; {'; '.join(verdicts)}"
+    )
+    return 1 if differing or missing else 0
 
 
 def _agrees(new: str | bytes, old: str | bytes) -> bool:

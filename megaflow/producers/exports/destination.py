@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from megaflow.producers.drafts import draft_folder, put_in_place
 from megaflow.producers.exports.atif import is_trial
 from megaflow.schemas.errors import BadInput
 
@@ -24,16 +23,11 @@ def replacing(output: str, is_folder: bool) -> Iterator[Path]:
     try:
         path = Path(os.path.realpath(output))
         _check(output, path, is_folder)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch:
-            draft, earlier = Path(scratch, f"draft{Path(output).suffix}"), Path(scratch, "earlier")
-            try:
-                yield draft
-                _check(output, path, is_folder)
-                _swap(draft, path, earlier)
-            finally:
-                _empty(draft)
-                _empty(earlier)
+        with draft_folder(path) as scratch:
+            draft = scratch / f"draft{Path(output).suffix}"
+            yield draft
+            _check(output, path, is_folder)
+            put_in_place(draft, path)
     except OSError as error:
         raise BadInput(f"cannot write {output}: {error.strerror or error}") from error
     except sqlite3.OperationalError as error:  # As when a scratch file fills the disk.
@@ -63,23 +57,3 @@ def _is_export(path: Path) -> bool:
     from megaflow.producers.token_tables import is_token_table  # PyArrow takes a while to load.
 
     return is_token_table(path)
-
-
-def _swap(draft: Path, path: Path, earlier: Path) -> None:
-    """One rename cannot replace a folder that has files in it."""
-    if path.is_dir():
-        path.rename(earlier)
-    try:
-        draft.replace(path)
-    except OSError:
-        if earlier.exists():
-            earlier.rename(path)
-        raise
-
-
-def _empty(folder: Path) -> None:
-    """`rmtree` would list all of a run's trials in memory."""
-    if folder.is_dir():
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                shutil.rmtree(entry)
