@@ -108,7 +108,7 @@ async def add_history(settings: Settings, count: int) -> None:
     await fill(settings, {"past": count})
     async with connect(settings) as connected:
         stream, snapshots = connected.stream, Snapshots(connected.stream, connected.blobs)
-        ledger = await snapshots.load_committed()
+        ledger = await snapshots.load()
         ledger.positions[topics.DEFAULT_QUEUE] = (await stream.spans(topics.requests(topics.DEFAULT_QUEUE)))[0].end
         await snapshots.save(ledger)
 

@@ -60,6 +60,14 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
+      requests.lost:
+        summary: The broker deleted requests of this queue that had not started. They get no result unless they are sent again.
+        tags:
+        - {$ref: '#/components/tags/internal'}
+        payload: {$ref: ./events.schema.json#/definitions/requests.lost}
+        bindings:
+          kafka:
+            key: {type: string, description: The subject.}
       env.requested:
         summary: The rollout waits for a host with room for this sandbox.
         tags:
@@ -438,6 +446,14 @@ channels:
         tags:
         - {$ref: '#/components/tags/stable'}
         payload: {$ref: ./events.schema.json#/definitions/weights.failed}
+        bindings:
+          kafka:
+            key: {type: string, description: 'TYPE/MODEL, or TYPE/MODEL/REPLICA.'}
+      weights.revoked:
+        summary: A gateway takes over a load that was not finished. A replica whose label names that load may not serve.
+        tags:
+        - {$ref: '#/components/tags/stable'}
+        payload: {$ref: ./events.schema.json#/definitions/weights.revoked}
         bindings:
           kafka:
             key: {type: string, description: 'TYPE/MODEL, or TYPE/MODEL/REPLICA.'}

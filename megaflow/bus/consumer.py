@@ -57,7 +57,8 @@ async def consume(bus: Bus, group: str, topic: str, own: Owner, held: dict[int, 
     async def claim(partition: int) -> None:
         committed = (await persist(bus.committed, group, topic)).get(partition, Commit(0))
         start, end = (await persist(bus.spans, topic))[partition]
-        place = committed._replace(offset=max(committed.offset, start))
+        # A commit past the end is from before the partition lost its tail, and would pass over what comes next.
+        place = committed._replace(offset=max(committed.offset, start)) if committed.offset <= end else Commit(start)
         claims[partition] = Claim(partition, place, end, place.offset)
         await own(claims[partition])
 

@@ -1,6 +1,7 @@
 """Typed events over a bus: large ones through the blob store, unreadable ones to dead letters."""
 
 import hashlib
+import json
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -13,7 +14,7 @@ from megaflow.bus.backoff import persist
 from megaflow.schemas import topics
 from megaflow.schemas.envelope import MAX_EVENT_BYTES, Envelope, Event, read_own
 from megaflow.schemas.errors import BadInput
-from megaflow.schemas.events import DeadLetter, Payload
+from megaflow.schemas.events import DeadLetter, Payload, RolloutRequested
 from megaflow.schemas.rollouts import digest
 
 INLINE_BYTES = MAX_EVENT_BYTES // 2
@@ -136,14 +137,15 @@ class Stream:
             if envelope.dataref and stored is None:
                 problem = f"its data, {envelope.dataref}, is not in this worker's blob store"
                 return Delivery(record, envelope.open() if envelope.abridged else None, problem)
+            if envelope.type == RolloutRequested.type:
+                return Delivery(record, await self._open_request(record, envelope, stored))
             return Delivery(record, envelope.open(stored))
         except BadInput as problem:
             return Delivery(record, problem=str(problem))
 
     async def reject(self, record: Record, reason: str) -> None:
         """Send a record to dead letters, whole, under an id that is the same however often it is rejected."""
-        place = f"{record.topic}/{record.partition}/{record.offset}"
-        blob = f"dead-letters/{self.bus.identity}/{place}"
+        place, blob = self._place(record), self._dead_letter_key(record)
         log.warning("sent a message to dead letters", place=place, reason=reason[:300])
         await persist(self._store.put, blob, record.value)
 
@@ -158,6 +160,25 @@ class Stream:
         )
         letter_id = digest(blob)[:10]
         await self.send([self.letter(topics.DEAD_LETTERS, letter_id, data).with_id(letter_id)])
+
+    async def was_rejected(self, record: Record) -> bool:
+        return await persist(self._store.get, self._dead_letter_key(record)) is not None
+
+    def _place(self, record: Record) -> str:
+        return f"{record.topic}/{record.partition}/{record.offset}"
+
+    def _dead_letter_key(self, record: Record) -> str:
+        return f"dead-letters/{self.bus.identity}/{self._place(record)}"
+
+    async def _open_request(self, record: Record, envelope: Envelope, stored: bytes | None) -> Event | None:
+        """A misspelt field would leave its default in force. Requests from before that was refused are read as then."""
+        try:
+            return envelope.open(stored, extra="forbid")
+        except BadInput:
+            offsets = await persist(self._store.get, topics.strict_key(self.bus.identity))
+            if offsets and record.offset >= json.loads(offsets).get(record.topic, 0):
+                raise
+            return envelope.open(stored)
 
     async def _encode(self, event: Event) -> bytes:
         value = event.encode()

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from megaflow.bus import Span
 from megaflow.bus.backoff import persist
+from megaflow.consumers.environment.fleet import books as fleet
+from megaflow.consumers.environment.losses import account_for
+from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.monitor.costs import Books, read_books
 from megaflow.consumers.monitor.folds import Folds
 from megaflow.infra.blobs import Blobs
@@ -37,7 +40,9 @@ async def survey(deployment: Deployment) -> Survey:
     return Survey(runs, {run: max(times[it] for it in ids) for run, ids in runs.items() if ids <= times.keys()})
 
 
-async def prune_shared_log(deployment: Deployment, found: Survey, runs: Collection[str]) -> set[str]:
+async def prune_shared_log(
+    deployment: Deployment, found: Survey, runs: Collection[str], with_results: bool
+) -> set[str]:
     """Return the runs that went. A run goes whole or not at all, so it waits for all that are ahead of it."""
     stream = deployment.stream
     places = await _places_read(deployment)  # First, so that what is submitted from now on lies beyond them.
@@ -56,6 +61,9 @@ async def prune_shared_log(deployment: Deployment, found: Survey, runs: Collecti
         if not going & behind:
             break
         going -= behind
+
+    for run in going:  # While the log still knows it, so that a pruning that is killed can be repeated.
+        await retire(deployment.blobs, run, with_results)
 
     # Requests go first: a run is known by them, and one with requests but no results would seem unfinished for ever.
     kept = {rollout for _, run, rollout in requests if run not in going}
@@ -81,7 +89,7 @@ def _needed_for_costs(books: Books, kept: set[str]) -> set[str]:
 async def delete_blobs_of_log(deployment: Deployment, found: Survey) -> None:
     identity = deployment.stream.bus.identity
     events = [f"events/{rollout}" for rollouts in found.rollouts.values() for rollout in rollouts]
-    for folder in (*events, f"ledgers/{identity}", f"dead-letters/{identity}"):
+    for folder in (*events, f"ledgers/{identity}", f"dead-letters/{identity}", topics.log_folder(identity)):
         await _delete_folder(deployment.blobs, folder)
 
 
@@ -107,12 +115,15 @@ async def _places_read(deployment: Deployment) -> dict[tuple[str, int], int]:
     """For each partition, the offset below which no worker will read again."""
     stream = deployment.stream
     places: dict[tuple[str, int], int] = {}
-    groups = {topics.ROLLOUTS: topics.AGENTS, topics.SLOTS: topics.SCHEDULERS, topics.INSTANCES: topics.FLEETS}
-    for topic, group in groups.items():
-        commits = await persist(stream.bus.committed, group, topic)
-        places |= {(topic, partition): commit.offset for partition, commit in commits.items()}
-    for topic in (topics.HOSTS, topics.RESULTS):
+    for topic in (topics.ROLLOUTS, topics.HOSTS, topics.RESULTS):
         places |= {(topic, partition): span.end for partition, span in (await stream.spans(topic)).items()}
+    # Kafka forgets the commits of a group that has long had no member. Then no worker is behind.
+    commits = await persist(stream.bus.committed, topics.AGENTS, topics.ROLLOUTS)
+    places |= {(topics.ROLLOUTS, partition): commit.offset for partition, commit in commits.items()}
+
+    places[topics.SLOTS, 0] = (await Snapshots(stream, deployment.blobs).load()).offset
+    books = await persist(deployment.blobs.get, topics.books_key(stream.bus.identity))
+    places[topics.INSTANCES, 0] = fleet.Books.model_validate_json(books).offset if books else 0
     return places
 
 
@@ -127,7 +138,7 @@ async def _requests_in(deployment: Deployment, queue: str) -> list[tuple[int, st
 
 
 async def _cut(deployment: Deployment, topic: str, partition: int, limit: int, kept: set[str]) -> None:
-    """Drop the records before the first one whose subject is kept, and then the blobs that they alone named."""
+    """Drop the records before the first one whose subject is kept, with the blobs that they alone name."""
     stream = deployment.stream
     span = (await stream.spans(topic))[partition]
     cut, blobs = min(limit, span.end), []
@@ -138,5 +149,7 @@ async def _cut(deployment: Deployment, topic: str, partition: int, limit: int, k
                 break
             if event and b'"dataref"' in record.value:
                 blobs.append(Envelope.parse(record.value).dataref)
-    await persist(stream.bus.truncate, topic, partition, cut)
-    await _discard(deployment.blobs, list(filter(None, blobs)))
+    if cut > span.start:
+        await _discard(deployment.blobs, list(filter(None, blobs)))
+        await account_for(stream, deployment.blobs, topic, partition, cut)
+        await persist(stream.bus.truncate, topic, partition, cut)

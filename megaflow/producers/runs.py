@@ -15,6 +15,7 @@ from megaflow.producers.names import beginning, claim_name
 from megaflow.producers.offshoots import retry
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
+from megaflow.schemas.errors import MegaFlowError
 from megaflow.wiring.deployment import Deployment
 
 SEND_BATCH = 200
@@ -53,6 +54,10 @@ async def send_requests(stream: Stream, queue: str, requests: Iterable[e.Rollout
         await stream.send([stream.letter(topic, it.rollout_id, it, key=it.run) for it in batch])
 
 
+def requests_lost(lost: e.RequestsLost) -> MegaFlowError:
+    return MegaFlowError(f"the broker deleted requests that waited in the queue {lost.queue!r}: submit them again")
+
+
 class Run:
     def __init__(self, deployment: Deployment, batch: Batch, queue: str) -> None:
         self.deployment = deployment
@@ -66,6 +71,7 @@ class Run:
         self.pause: e.RunPaused | None = None
         self.began: Offsets = {}
         self._is_cancelled = False
+        self._lost: e.RequestsLost | None = None
         self._slots_from = 0
         self._results_from: dict[int, int] = {}
 
@@ -100,6 +106,15 @@ class Run:
         self.requests = {it.rollout_id: it for it in latest.values()}
         self.sent &= self.requests.keys()
         self.results = await results_of(stream, self.sent, self.began)
+        spans = await stream.spans(topics.RESULTS)
+        if any(span.start > self.began.get((topics.RESULTS, partition), 0) for partition, span in spans.items()):
+            await self._look_up(self.sent - self.results.keys())
+
+    async def _look_up(self, rollouts: Iterable[str]) -> None:
+        """The broker may have deleted the announcement of a result, which is then never made again."""
+        for rollout in rollouts:
+            if stored := await persist(self.deployment.blobs.get, topics.result_key(self.name, rollout)):
+                self.results[rollout] = e.TrajectoryStored.model_validate_json(stored)
 
     async def _replace_failures(self) -> None:
         failures = {rollout for rollout, result in self.results.items() if result.status == "failed"}
@@ -135,7 +150,7 @@ class Run:
             watchers += [
                 tasks.create_task(self._collect(*it, on_result, progress)) for it in self._results_from.items()
             ]
-            while len(self.results) < len(self.requests) and not self.pause:
+            while len(self.results) < len(self.requests) and not (self.pause or self._lost):
                 progress.clear()
                 if self._is_cancelled and await self.submit(unsent):  # A cancellation covers only what is queued.
                     await self.deployment.stream.post(topics.SLOTS, self.name, e.CancelRequested(run=self.name))
@@ -144,6 +159,8 @@ class Run:
                 await progress.wait()
             for watcher in watchers:
                 watcher.cancel()
+        if self._lost and len(self.results) < len(self.requests):
+            raise requests_lost(self._lost)
 
     def _unsent(self) -> Iterator[e.RolloutRequested]:
         return (request for rollout, request in self.requests.items() if rollout not in self.sent)
@@ -172,8 +189,10 @@ class Run:
                             self.pause = self.pause or pause
                         case e.CancelRequested(run=self.name):
                             self._is_cancelled = True
+                        case e.RequestsLost(queue=self.queue) as lost:
+                            self._lost = lost
                 progress.set()
 
 
 def _may_halt_a_run(record: Record) -> bool:
-    return e.RunPaused.type.encode() in record.value or e.CancelRequested.type.encode() in record.value
+    return any(it.type.encode() in record.value for it in (e.RunPaused, e.CancelRequested, e.RequestsLost))

@@ -23,7 +23,7 @@ CHANNELS = {
     topics.SLOTS: Channel(
         "The scheduler's ledger.",
         (
-            *(e.SlotTaken, e.SlotFreed, e.RequestsSkipped, e.EnvRequested, e.EnvPlaced),
+            *(e.SlotTaken, e.SlotFreed, e.RequestsSkipped, e.RequestsLost, e.EnvRequested, e.EnvPlaced),
             *(e.CancelRequested, e.CancelAccepted, e.SweepFinished, e.RunPaused, e.RunResumed, e.QuotaSet),
             *(e.InstanceRetired, e.InstanceForgotten),
         ),
@@ -45,7 +45,7 @@ CHANNELS = {
     topics.RESULTS: Channel("The final word on each rollout.", (e.TrajectoryStored,)),
     topics.CONTROL: Channel(
         "Each model's weights and rate limits.",
-        (e.WeightsUpdated, e.WeightsLoaded, e.WeightsLive, e.WeightsFailed, e.RateSet),
+        (e.WeightsUpdated, e.WeightsLoaded, e.WeightsLive, e.WeightsFailed, e.WeightsRevoked, e.RateSet),
         key="TYPE/MODEL, or TYPE/MODEL/REPLICA.",
     ),
     topics.INSTANCES: Channel(

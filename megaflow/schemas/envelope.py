@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, Self
+from typing import Any, Literal, Self
 from uuid import uuid4
 
 from pydantic import BaseModel, Field, ValidationError
@@ -46,7 +46,7 @@ class Envelope(BaseModel):
     """An event as it is read. A client of someone else's needs to give only `type` and `data`."""
 
     type: str
-    """Readers ignore types and fields that they do not know."""
+    """Readers ignore types and fields that they do not know, but a request with an unknown field is refused."""
     id: str = ""
     """Delivery is at least once, so an id may come again."""
     source: str = ""
@@ -72,16 +72,16 @@ class Envelope(BaseModel):
         except ValidationError as error:
             raise BadInput(f"not an event: {explain(error)}") from None
 
-    def open(self, stored: bytes | None = None) -> Event | None:
+    def open(self, stored: bytes | None = None, extra: Literal["forbid"] | None = None) -> Event | None:
         """`stored` is the blob that `dataref` names, if it could be had. An event of an unknown type gives None."""
         payload = PAYLOADS.get(self.type)
         if payload is None:
             return None
         try:
             data = (
-                payload.model_validate(self.abridged or self.data)
+                payload.model_validate(self.abridged or self.data, extra=extra)
                 if stored is None
-                else payload.model_validate_json(stored)
+                else payload.model_validate_json(stored, extra=extra)
             )
         except ValidationError as error:
             raise BadInput(f"bad {self.type}: {explain(error)}") from None
@@ -94,7 +94,7 @@ def read_own(value: bytes) -> Event | None:
     opening = _OUR_OPENING.match(value) if len(value) <= MAX_EVENT_BYTES else None
     if opening and (kind := opening[1].decode()) in PAYLOADS:
         with suppress(ValidationError):
-            fields = _validator_of(kind).validate_json(value)
+            fields = _validator_of(kind).validate_json(value, extra="forbid" if kind == RolloutRequested.type else None)
             data = fields["data"]
             subject = data.rollout_id if kind == RolloutRequested.type else fields["subject"]
             return Event(fields["id"], fields["source"], subject, fields["time"], data)

@@ -11,7 +11,7 @@ from megaflow.schemas.machines import Mode, Offer, Order, Size
 from megaflow.schemas.models import Reply
 from megaflow.schemas.programs import Exit, Program, Query
 from megaflow.schemas.repositories import Grading, Repository, TestStatus
-from megaflow.schemas.rollouts import Request, Result, Work
+from megaflow.schemas.rollouts import Identity, Request, Result, Work
 from megaflow.schemas.tasks import Environment, Solution, Stage, Verifier
 from megaflow.schemas.weights import Checkpoint, Weights
 
@@ -77,6 +77,7 @@ class SlotTaken(HeadMoved):
     total: int | None = None
     """The limit of all queues together."""
     run: str
+    identity: Identity | None = None
 
 
 class SlotFreed(Payload):
@@ -96,6 +97,13 @@ class RequestsSkipped(HeadMoved):
     """The queue's head passed requests that need no slot: junk, repeats, and cancelled or paused ones."""
 
     type = "requests.skipped"
+
+
+class RequestsLost(Payload):
+    """The broker deleted requests of this queue that had not started. They get no result unless they are sent again."""
+
+    type = "requests.lost"
+    queue: str
 
 
 class EnvRequested(Payload):
@@ -522,6 +530,18 @@ class WeightsLive(Payload, Checkpoint):
     replicas: list[str]
     branches: dict[int, int] = {}
     """The version that each later generation went on from. Earlier ones' higher versions are abandoned."""
+    digest: str | None = None
+    """A SHA-256 over the tensors' names, types, shapes and bytes."""
+    confirms: int | None = None
+    """The offset of a later `weights.updated` that had this version and these same tensors, so nothing was loaded."""
+
+
+class WeightsRevoked(Payload):
+    """A gateway takes over a load that was not finished. A replica whose label names that load may not serve."""
+
+    type = "weights.revoked"
+    model: str
+    load: str
 
 
 class WeightsFailed(Fault, Weights):

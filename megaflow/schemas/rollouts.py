@@ -49,6 +49,7 @@ class Cause(StrEnum):
 
     BAD_REQUEST = "bad_request"
     DEAD_LETTER = "dead_letter"
+    EVENTS_LOST = "events_lost"
     NO_HOST = "no_host"
     HOST_SILENT = "host_silent"
     HOST_STOPPED = "host_stopped"
@@ -150,6 +151,23 @@ class Origin(Data):
     """The agent left nothing that can be graded, so it gets 0 with no sandbox."""
 
 
+class Identity(Data):
+    """With its run, this is enough to fail a rollout whose request is gone."""
+
+    task: str
+    group: str
+    sample: int
+    retry: int
+    agent: str
+
+    def stand_in(self, run: str) -> "Request":
+        return Request(**dict(self) | {"task": _empty_task(self.task)}, run=run, is_stand_in=True)
+
+
+def _empty_task(name: str) -> Task:
+    return Task(name=name, instruction="-", verifier=Verifier(files=Files(text={"test.sh": ""})))
+
+
 class Request(Recipe):
     run: Name
     task: Task
@@ -165,9 +183,12 @@ class Request(Recipe):
     """It has only enough of a request to fail it under the right id."""
 
     def stand_in(self) -> Self:
-        task = Task(name=self.task.name, instruction="-", verifier=Verifier(files=Files(text={"test.sh": ""})))
         kept = self.model_dump(include={"run", "group", "sample", "retry", "agent", "model"})
-        return type(self)(**kept, task=task, is_stand_in=True)
+        return type(self)(**kept, task=_empty_task(self.task.name), is_stand_in=True)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(task=self.task.name, group=self.group, sample=self.sample, retry=self.retry, agent=self.agent)
 
     @property
     def place(self) -> tuple[str, str, int]:

@@ -32,6 +32,21 @@ def books_key(deployment: str) -> str:
     return f"fleets/{deployment}/books.json"
 
 
+def log_folder(deployment: str) -> str:
+    """Holds what has to be known about the topics of the deployment with this identity, and cannot be kept in them."""
+    return f"logs/{deployment}"
+
+
+def strict_key(deployment: str) -> str:
+    """Holds, for each queue's topic, the offset from which a request with an unknown field is refused."""
+    return f"{log_folder(deployment)}/strict.json"
+
+
+def start_key(deployment: str, topic: str, partition: int) -> str:
+    """Holds the offset below which this partition's records were pruned, or have been reported as lost."""
+    return f"{log_folder(deployment)}/starts/{topic}/{partition}"
+
+
 def owner_key(run: str) -> str:
     """Holds the identity of the deployment whose results these are, and where in its topics the run began."""
     return f"runs/{run}/owner"

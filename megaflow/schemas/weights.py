@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from megaflow.schemas.base import Data
+from megaflow.schemas.base import Data, Name
 
 
 class Weights(Data):
@@ -35,10 +35,18 @@ class Probe(Data):
         return self
 
 
+INITIAL = "initial"
+
+
 class Checkpoint(Weights):
     model: str = Field(min_length=1, max_length=300)
     path: str = Field(min_length=1, max_length=4096)
-    """A Hugging Face model folder with safetensors, as an absolute path or as `s3://bucket/prefix`."""
+    """A Hugging Face model folder with safetensors, as an absolute path or as `s3://bucket/prefix`.
+
+    The word `initial` stands for the weights that the engine was started with.
+    """
+    run: Name | None = None
+    """The feed whose trainer made these weights. A new feed does not start from them."""
     restored: int | None = Field(default=None, ge=0)
     """For a new generation, the version that the trainer went back to, if that is not this one."""
     probe: Probe | None = None

@@ -3,11 +3,16 @@
 import asyncio
 import json
 import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 from megaflow.bus import Message
+from megaflow.bus.sqlite import SqliteBus
+from megaflow.infra.blobs.folder import FolderBlobs
+from megaflow.producers.cli.prune import prune
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
 from tests.builders import WRITE_ANSWER, request, write_task
@@ -56,8 +61,11 @@ def test_replay_rebuilds_a_run_byte_for_byte_from_its_topics_or_from_a_file(on_e
     next(megaflow.home.glob("runs/past/trajectories/*")).write_text("{}")
     assert megaflow("replay", "past").returncode == 1
 
-    for folder in ("results", "trajectories"):
-        shutil.rmtree(megaflow.home / "runs" / "past" / folder)
+    shutil.rmtree(megaflow.home / "runs" / "past" / "trajectories")
+    lacking = megaflow("replay", "past")
+    assert (lacking.returncode, lacking.err.count(".json is missing"), "0 differ" in lacking.err) == (1, 4, False)
+
+    shutil.rmtree(megaflow.home / "runs" / "past" / "results")
     megaflow("replay", "past", "-o", "rebuilt")
     assert files_in(tmp_path / "rebuilt") == stored
 
@@ -116,6 +124,43 @@ def test_pruning_a_run_with_its_own_log_keeps_its_results_unless_told(megaflow, 
     assert "was pruned" in megaflow("run", task, "--agent", "oracle", "--name", "kept").err
     assert megaflow("prune", "kept", "--results").returncode == 0
     assert not Path(lines[0]["trajectory"]).exists()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_pruning_that_is_cut_short_at_any_write_is_finished_by_the_same_command(
+    megaflow, task, tmp_path, monkeypatch, is_shared
+):
+    up = megaflow.worker("up") if is_shared else None
+    megaflow("submit" if is_shared else "run", task, "--agent", "nop", "--name", "old")
+    if up:
+        wait_until(lambda: megaflow.events("rollout.closed"))
+        up.interrupt()
+
+    def unless_killed(write):
+        async def counted(*arguments):
+            if next(writes) == last:
+                raise InterruptedError
+            await write(*arguments)
+
+        return counted
+
+    for owner, name in [(FolderBlobs, "put"), (FolderBlobs, "discard"), (SqliteBus, "truncate")]:
+        monkeypatch.setattr(owner, name, unless_killed(getattr(owner, name)))
+
+    for last in count():
+        settings, writes = Settings(home=shutil.copytree(megaflow.home, tmp_path / f"home-{last}")), count()
+        with suppress(InterruptedError):
+            asyncio.run(prune(settings, ["old"], None, results=True))
+            break
+        assert asyncio.run(prune(settings, ["old"], None, results=True)) == 0
+        assert [path.name for path in settings.home.glob("runs/old/**/*.*")] == []
+        assert asyncio.run(results_in_the_shared_log(settings)) == []
+    assert last >= 3
+
+
+async def results_in_the_shared_log(settings):
+    async with connect(settings) as deployment:
+        return [event async for event in deployment.stream.history("results")]
 
 
 def test_pruning_a_run_with_its_own_log_deletes_the_blobs_of_its_large_events_alone(megaflow, model, task):

@@ -112,6 +112,8 @@ class Partition:
             self._tasks.create_task(self._watch_for_freezes())
             self._tasks.create_task(self._move_bookmark())
             async for batch in batches:
+                if batch[0].record.offset > self._window.position:
+                    await self._fail_if_deleted()
                 for delivery in batch:
                     await self._hear(delivery)
                 self._window.position = self._claim.position = batch[-1].record.offset + 1
@@ -119,6 +121,13 @@ class Partition:
                 await self._act()
                 if len(self._live) >= MANY_LIVE and self._is_abreast(self._window.position):
                     await asyncio.sleep(-asyncio.get_running_loop().time() % READ_INTERVAL)
+
+    async def _fail_if_deleted(self) -> None:
+        """Offsets also have harmless gaps. If the broker deleted unread events, any live rollout may have a hole."""
+        if (await self._stream.spans(ROLLOUTS))[self._claim.partition].start > self._window.position:
+            for key, live in self._live.items():
+                live.trouble = e.RolloutFailed(cause=Cause.EVENTS_LOST, detail="the broker deleted some of its events")
+                self._due[key] = live
 
     async def _hear(self, delivery: Delivery) -> None:
         record, event, problem = delivery

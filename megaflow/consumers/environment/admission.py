@@ -52,7 +52,8 @@ class Admission:
                 self.entries.append((request.run, e.RunPaused(run=request.run, cause=streak.cause, detail=detail)))
                 break
             number = ledger.number + len(self._taken)
-            slot = e.SlotTaken(**head, number=number, offset=offset, limit=limit, total=self._total, run=request.run)
+            whose = {"run": request.run, "identity": request.identity}
+            slot = e.SlotTaken(**head, **whose, number=number, offset=offset, limit=limit, total=self._total)
             self.entries.append((request.rollout_id, slot))
             self._taken.add(request.rollout_id)
             room, head["position"], skipped = room - 1, offset + 1, None

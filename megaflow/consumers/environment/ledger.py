@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.machines import Size
-from megaflow.schemas.rollouts import OF_ONE_TASK
+from megaflow.schemas.rollouts import OF_ONE_TASK, Identity
 
 FEW_TASKS = 3
 REMEMBERED_STREAKS = 1000
@@ -31,6 +31,7 @@ class Slot(BaseModel):
     offset: int
     run: str
     taken: str
+    identity: Identity | None = None
     cancelled: bool = False
     excused: bool = False
     """Its run was resumed while it held the slot, so its failure may date from before the mending."""
@@ -211,7 +212,12 @@ class Ledger(BaseModel):
 
     def _take(self, rollout: str, taken: e.SlotTaken, time: str) -> None:
         self.slots[rollout] = Slot(
-            number=taken.number, queue=taken.queue, offset=taken.offset, run=taken.run, taken=time
+            number=taken.number,
+            queue=taken.queue,
+            offset=taken.offset,
+            run=taken.run,
+            taken=time,
+            identity=taken.identity,
         )
         self.served[taken.queue] = taken.number
         self.number += 1

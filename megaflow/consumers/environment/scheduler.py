@@ -1,19 +1,23 @@
 """The scheduler: it proposes entries for the ledger, and acts on those that it reads back."""
 
 import asyncio
+import json
 from collections.abc import Iterator
 from contextlib import aclosing
 from itertools import islice
 
 import structlog
 
+from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Letter, Stream
 from megaflow.consumers.environment.admission import Backlog, admit
 from megaflow.consumers.environment.ledger import Entry, Ledger, Slot, Sweep
+from megaflow.consumers.environment.losses import Losses, failure
 from megaflow.consumers.environment.placement import place, suits
 from megaflow.consumers.environment.prefetch import Prefetcher
 from megaflow.consumers.environment.queues import Queue, carry_out
+from megaflow.consumers.environment.repeats import Repeats
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.environment.stocks import Stocks
 from megaflow.consumers.environment.warming import Warmer
@@ -27,6 +31,7 @@ from megaflow.schemas.topics import HOSTS, ROLLOUTS, SLOTS
 
 TICK = 1.0
 SNAPSHOT_INTERVAL = 10.0
+LOSS_INTERVAL = 5.0
 NO_HOST_PATIENCE = 120.0
 """How long a sandbox waits while hosts are up but none can open it. With no host at all it waits for ever."""
 
@@ -38,6 +43,7 @@ class Scheduler:
 
     def __init__(self, stream: Stream, blobs: Blobs, roster: Roster, settings: Settings) -> None:
         self.stream = stream
+        self.blobs = blobs
         self.snapshots = Snapshots(stream, blobs)
         self.roster = roster
         self.settings = settings
@@ -52,7 +58,8 @@ class Scheduler:
 
     async def _lead(self, claim: Claim) -> None:
         log.info("leading")
-        self.ledger = await self.snapshots.load(claim.place)
+        await self.snapshots.drop_those_past_the_end()
+        self.ledger = await self.snapshots.load()
         term = Term(self, claim, self.ledger)
         with self.roster.waking(term.wake):
             await term.run()
@@ -67,6 +74,8 @@ class Term:
         self._claim = claim
         self._ledger = ledger
         self._queues: dict[str, Queue] = {}
+        self._repeats = Repeats(self._stream, scheduler.blobs, ledger, self._queues)
+        self._losses = Losses(self._stream, scheduler.blobs, ledger, self._queues, self._announce_again)
         self._news: dict[str, None] = {}
         self._sweeping: set[int] = set()
         self._homeless: dict[tuple[str, int], float] = {}
@@ -77,19 +86,42 @@ class Term:
 
     async def run(self) -> None:
         async with self._tasks:
+            await self._losses.pass_deleted_slots()
             self._tasks.create_task(self._read_ledger())
             await self._read_back(self._claim.end - 1)
+            await self._note_earlier_use()
             self._news = dict.fromkeys(self._ledger.slots)  # The last leader may not have lived to tell their workers.
             self._tasks.create_task(self._look_around())
             self._tasks.create_task(self._save_snapshots())
+            self._tasks.create_task(self._watch_for_losses())
             while True:
                 await self.wake.wait()
                 self.wake.clear()
                 await self._take_turn()
 
+    async def _note_earlier_use(self) -> None:
+        """A release that kept no such notes may have used these topics. Its requests and its prunings stand."""
+        blobs, key = self._scheduler.blobs, topics.strict_key(self._stream.bus.identity)
+        if await persist(blobs.get, key) is None:
+            queues = map(topics.requests, await self._stream.queues() if self._ledger.number else ())
+            ends = {topic: (await self._stream.spans(topic))[0].end for topic in queues}
+            await self._losses.check(may_be_pruned=self._ledger.number > 0)
+            await persist(blobs.put, key, json.dumps(ends).encode())
+
+    def _announce_again(self) -> None:
+        self._news |= dict.fromkeys(self._ledger.slots)
+        self.wake.set()
+
+    async def _watch_for_losses(self) -> None:
+        while True:
+            await self._losses.check()
+            await asyncio.sleep(LOSS_INTERVAL)
+
     async def _read_ledger(self) -> None:
         async with aclosing(self._stream.follow(SLOTS, 0, self._ledger.offset)) as batches:
             async for batch in batches:
+                if batch[0].record.offset > self._ledger.offset:
+                    await self._losses.pass_deleted_slots()
                 for record, event, problem in batch:
                     if problem:
                         await self._stream.reject(record, problem)
@@ -133,7 +165,7 @@ class Term:
             request = await self._queue(slot.queue).request_at(slot.offset)
             if request is None or request.rollout_id != rollout:
                 log.error("a slot's request is no longer in its queue", rollout=rollout, queue=slot.queue)
-                return [self._stream.letter(SLOTS, rollout, e.SlotFreed(number=slot.number))]
+                return failure(self._stream, rollout, slot, None, topics.requests(slot.queue))
             admitted = self._stream.letter(ROLLOUTS, rollout, e.RolloutAdmitted(slot=slot.number, request=request))
             letters.append(admitted.with_id(f"{rollout}-admitted-{slot.number}", slot.taken))
         elif slot.host:
@@ -180,8 +212,8 @@ class Term:
 
     def _queue(self, name: str) -> Queue:
         if name not in self._queues:
-            self._queues[name] = Queue(self._stream, name)
-            self._tasks.create_task(self._queues[name].fill(self._ledger.position(name), self.wake.set))
+            self._queues[name] = Queue(self._stream, name, self._ledger.position(name), self._repeats.refusals)
+            self._tasks.create_task(self._queues[name].fill(self.wake.set))
         return self._queues[name]
 
     async def _look_around(self) -> None:

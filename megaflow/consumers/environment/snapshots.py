@@ -6,10 +6,10 @@ from megaflow.bus.stream import Stream
 from megaflow.consumers.environment.ledger import Ledger
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas.errors import BadInput
-from megaflow.schemas.topics import SCHEDULERS, SLOTS
+from megaflow.schemas.topics import SLOTS
 
 KEPT = 3
-"""A commit lags its snapshot, so the last few stay."""
+"""A reader may have listed one just before the next was saved, so the last few stay."""
 
 
 class Snapshots:
@@ -18,23 +18,27 @@ class Snapshots:
         self._blobs = blobs
         self._folder = f"ledgers/{stream.bus.identity}"
 
-    async def load(self, commit: Commit) -> Ledger:
-        """The one that the commit names, or a later one if commits failed for so long that it is gone."""
+    async def load(self) -> Ledger:
+        """The latest. It is not found through the group's commit, which Kafka forgets once the group is idle."""
         start, end = (await self._stream.spans(SLOTS))[0]
-        for key in await persist(self._keys_up_to, end) if commit.note else ():
-            if key >= commit.note and (stored := await persist(self._blobs.get, key)):
+        for key in reversed(await persist(self._keys_up_to, end)):
+            if stored := await persist(self._blobs.get, key):
                 return Ledger.model_validate_json(stored)
         if start:
             folder = self._blobs.locate(self._folder)
             raise BadInput(
-                f"slots has been pruned, and {folder} holds no saved ledger: use the deployment's blob store"
+                f"slots has lost its oldest records, and {folder} holds no saved ledger: "
+                "use the deployment's blob store"
             )
         return Ledger()
 
-    async def load_committed(self) -> Ledger:
-        """For a reader outside the schedulers' group."""
-        commits = await persist(self._stream.bus.committed, SCHEDULERS, SLOTS)
-        return await self.load(commits.get(0, Commit(0)))
+    async def drop_those_past_the_end(self) -> None:
+        """They are of a topic that was made again or lost its tail, and would be taken for ours once it has grown."""
+        keys = await persist(self._keys_up_to, 10**19)
+        end = (await self._stream.spans(SLOTS))[0].end
+        for key in keys:
+            if key > self._key(end):
+                await persist(self._blobs.delete, key)
 
     async def save(self, ledger: Ledger) -> Commit:
         commit = Commit(ledger.offset, self._key(ledger.offset))

@@ -104,7 +104,7 @@ class Folds:
     async def ledger(self) -> Ledger:
         async with self._slots.turn:
             if self._ledger is None or await self._slots.is_left_behind():
-                self._ledger = await Snapshots(self._stream, self._blobs).load_committed()
+                self._ledger = await Snapshots(self._stream, self._blobs).load()
                 self._slots.position = self._ledger.offset
             async for offset, event in self._slots.news():
                 self._ledger.apply(event, offset)

@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from megaflow.consumers.monitor.index_file import delete_index
-from megaflow.infra.blobs import Blobs
 from megaflow.producers import pruning
 from megaflow.producers.cli.lookup import pruned, unknown
 from megaflow.producers.cli.terminal import say, tell
@@ -38,37 +37,42 @@ async def prune(settings: Settings, runs: Sequence[str] | None, older_than: floa
             raise BadInput(f"the run {run!r} is not finished: let it finish, or cancel it")
 
     async with open_blobs(settings) as blobs:
-        await _retire(blobs, already, results)
+        for run in already:
+            await pruning.retire(blobs, run, results)
+    _report(already, results)
     wanted = set(runs) - already if runs else {run for run, time in ended.items() if time < horizon}
     for log, survey in surveys.items():
-        if chosen := wanted & survey.ended.keys():
-            wanted -= await _prune_log(settings, log, chosen, results)
+        is_shared = log in (None, shared_log(settings))
+        # A pruning that was killed may have left records of runs that the log no longer knows.
+        if (chosen := wanted & survey.ended.keys()) or (is_shared and (already or not runs)):
+            wanted -= await _prune_log(settings, None if is_shared else log, chosen, results)
     return 1 if wanted else 0
 
 
-async def _retire(blobs: Blobs, runs: set[str], results: bool) -> None:
+def _report(runs: set[str], results: bool) -> None:
     for run in sorted(runs):
-        await pruning.retire(blobs, run, results)
         say(f"pruned {run}" + (", with its results" if results else ""))
 
 
-async def _prune_log(settings: Settings, log: Path | None, chosen: set[str], results: bool) -> set[str]:
-    own_log = log if log != shared_log(settings) else None
+async def _prune_log(settings: Settings, own_log: Path | None, chosen: set[str], results: bool) -> set[str]:
     try:
-        async with connect(settings, log, alone=bool(own_log)) as deployment:
+        async with connect(settings, own_log, alone=bool(own_log)) as deployment:
             survey = await pruning.survey(deployment)  # Again, now that no `run` can add to its own log.
             gone = chosen & survey.ended.keys()
             if not own_log:
-                gone = await pruning.prune_shared_log(deployment, survey, gone)
+                gone = await pruning.prune_shared_log(deployment, survey, gone, results)
             elif gone:
-                delete_log(own_log)
-                delete_index(index_folder(settings), deployment.stream.bus.identity)
+                identity = deployment.stream.bus.identity
+                for run in gone:
+                    await pruning.retire(deployment.blobs, run, results)
                 await pruning.delete_blobs_of_log(deployment, survey)
-            await _retire(deployment.blobs, gone, results)
+                delete_index(index_folder(settings), identity)
+                delete_log(own_log)  # Last, since a repeat finds all the rest through it.
     except MegaFlowError as error:
-        tell(f"kept {', '.join(sorted(chosen))}: {error}")
+        tell(f"kept {', '.join(sorted(chosen)) or 'the shared log as it was'}: {error}")
         return set()
 
+    _report(gone, results)
     for run in sorted(chosen - gone):
         tell(f"kept {run}: a run that stays is ahead of it in a queue, or it still holds a slot")
     return gone

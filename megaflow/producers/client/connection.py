@@ -84,6 +84,7 @@ class Connection:
         is_new = await claim_name(self.deployment, requester.run, "name")
         await requester.agree(is_new)
         await persist(self.deployment.stream.bus.create, [Topic(topics.requests(requester.settings.queue))])
+        self._waiting.queues[requester.run] = requester.settings.queue
         await self._staff.prepare_for(requester.recipe)
         if not is_new:
             await self._waiting.resume(requester.run)

@@ -8,6 +8,7 @@ from functools import partial
 from megaflow.bus import Record
 from megaflow.bus.stream import Stream
 from megaflow.producers.client.lifeline import Lifeline
+from megaflow.producers.runs import requests_lost
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError
@@ -24,6 +25,8 @@ class Waiting:
         """By rollout, each with its run."""
         self._pauses: dict[str, MegaFlowError] = {}
         self._pauses_from: dict[str, int] = {}
+        self.queues: dict[str, str] = {}
+        """By run."""
 
     async def open(self) -> None:
         """A result is stored before it is announced, so what is not in the blob store comes after these offsets."""
@@ -80,6 +83,9 @@ class Waiting:
             async for batch in batches:
                 for delivery in batch:
                     pause = delivery.data
+                    if isinstance(pause, e.RequestsLost):
+                        for run in [run for run, queue in self.queues.items() if queue == pause.queue]:
+                            self._fail(requests_lost(pause), only=run)
                     if isinstance(pause, e.RunPaused) and delivery.record.offset >= self._pauses_from.get(pause.run, 0):
                         reason = f"the run {pause.run!r} is paused ({pause.cause}: {pause.detail})"
                         self._pauses[pause.run] = MegaFlowError(f"{reason}: mend that, and open it again by its name")
@@ -92,4 +98,4 @@ def abandon(futures: Iterable[Pending]) -> None:
 
 
 def _may_be_a_pause(record: Record) -> bool:
-    return e.RunPaused.type.encode() in record.value
+    return e.RunPaused.type.encode() in record.value or e.RequestsLost.type.encode() in record.value

@@ -91,7 +91,7 @@ class Fleet:
 
     async def _serve(self, claim: Claim, books: Books) -> None:
         self._planner = self._new_planner()
-        ledger = await Snapshots(self.stream, self.blobs).load_committed()
+        ledger = await Snapshots(self.stream, self.blobs).load()
         term = Term(self, claim, self._planner, books, ledger)
         with self.roster.waking(term.wake):
             await term.run()
