@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import signal
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,7 +12,7 @@ import pytest
 
 from tests.builders import WRITE_ANSWER, write_task
 from tests.services.cli import wait_until
-from tests.services.model import commands, step_of
+from tests.services.model import call, commands, step_of
 
 LOOP = "python3 /agent/loop.py"
 
@@ -82,11 +84,62 @@ def test_without_micromamba_the_run_says_so_and_starts_nothing(run, megaflow, tm
     assert (refused.returncode, refused.lines, "need micromamba" in refused.err) == (2, [], True), refused.err
 
 
-def test_its_crash_is_a_failure_even_with_the_task_solved(run):
+def test_its_crash_before_any_reply_is_a_failure_even_with_the_task_solved(run):
     line, trajectory = result_of(run(command=f"{WRITE_ANSWER}; echo Traceback; exit 3"))
 
     assert (line["reward"], line["error"]) == (None, "agent_crashed: it exited with 3: Traceback")
     assert trajectory["extra"]["exit"]["outcome"]["output"] == "Traceback\n"
+
+
+@pytest.mark.parametrize(
+    ("last", "stop_reason"),
+    [
+        ({"tool_calls": [call("") | {"function": {"name": "bash", "arguments": "{"}}]}, "crashed"),
+        ({"content": "And so", "finish_reason": "length"}, "max_tokens"),
+    ],
+)
+def test_a_reply_that_crashes_it_or_was_cut_off_is_graded_and_is_no_submission(run, model, last, stop_reason):
+    model.script = lambda body: last if step_of(body) else commands(WRITE_ANSWER)(body)
+
+    line, trajectory = result_of(run())
+
+    assert (line["reward"], line["stop_reason"], line["submitted"]) == (1, stop_reason, False)
+    assert ("JSONDecodeError" in str(trajectory["extra"]["exit"]["crash"])) == (stop_reason == "crashed")
+
+
+def test_a_program_whose_client_timed_out_on_the_model_is_replayed_and_not_blamed(run, model):
+    async def stall_once(body):
+        await asyncio.sleep(6 * (step_of(body) == 1))
+        return commands("true", WRITE_ANSWER)(body)
+
+    model.script = stall_once
+    limit = "import socket; socket.setdefaulttimeout(4 if len(messages) == 1 else None); messages.append(reply)"
+    impatient = f"exec(open('/agent/loop.py').read().replace('messages.append(reply)', '{limit}'))"
+
+    line, trajectory = result_of(run(command=f'python3 -c "{impatient}"'))
+
+    assert (line["reward"], line["stop_reason"], asked(model)) == (1, "finished", [0, 1, 2])
+    assert trajectory["extra"]["incidents"]
+
+
+def test_neither_a_stall_of_the_model_nor_a_freeze_of_ours_is_on_its_clock(run, model):
+    script = commands("sleep 1", WRITE_ANSWER)
+
+    async def stall_once(body):
+        await asyncio.sleep(6 * (step_of(body) == 1))
+        return script(body)
+
+    model.script = stall_once
+    process = run(toml="[agent]\ntimeout_sec = 5")
+    wait_until(lambda: asked(model), 280)
+    time.sleep(0.5)  # So that the freeze begins in the program's command.
+    os.kill(process.pid, signal.SIGSTOP)
+    time.sleep(6)
+    os.kill(process.pid, signal.SIGCONT)
+
+    line, _ = result_of(process)
+
+    assert (line["reward"], line["stop_reason"]) == (1, "finished")
 
 
 def test_a_policy_that_kills_its_own_program_gets_zero_and_is_not_sampled_again(run, model):

@@ -22,6 +22,13 @@ SGLANG_FLAGS = (
     "--tool-call-parser=auto",
     "--reasoning-parser=auto",
 )
+START_SGLANG = """
+import os, runpy, sys
+if key := os.environ.pop("MEGAFLOW_SGLANG_KEY", ""):
+    sys.argv.insert(1, f"--api-key={key}")
+runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+"""
+"""SGLang takes its key only as a flag, and any user of the machine can read a process's command line."""
 VLLM_PARSERS = {
     "<|channel|>": ("openai", "openai_gptoss"),
     "<seed:tool_call>": ("seed_oss", "seed_oss"),
@@ -48,9 +55,8 @@ def command(kind: str, model: str, host: str, port: int, key: str | None, argume
         raise BadInput(f"{kind} is not installed: {remedy}")
     address = [f"--host={host}", f"--port={port}"]
     if kind == "sglang":
-        guard = [f"--api-key={key}"] if key else []  # It has no variable for this.
-        server = ["sglang.launch_server", f"--model-path={model}", *SGLANG_FLAGS, *guard]
-        return Command([sys.executable, "-m", *server, *address, *arguments], {})
+        flags = [f"--model-path={model}", *SGLANG_FLAGS, *address, *arguments]
+        return Command([sys.executable, "-c", START_SGLANG, *flags], {"MEGAFLOW_SGLANG_KEY": key or ""})
 
     server = ["vllm.entrypoints.launchers.api_server.entry", f"--model={model}", *VLLM_FLAGS, *_parsers(model)]
     variables = {"VLLM_SERVER_DEV_MODE": "1"} | ({"VLLM_API_KEY": key} if key else {})

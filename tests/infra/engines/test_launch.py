@@ -42,6 +42,7 @@ def test_sglang_is_started_and_advised_under_the_name_that_the_user_gave(megaflo
 
     assert {f"--model-path={model}", "--sampling-defaults=openai", "--api-key=sk-right"} < set(done.lines[0]["flags"])
     assert "--model mine" in done.err
+    assert "sk-right" not in str(command("sglang", str(model), "127.0.0.1", 8000, "sk-right", []).arguments)
 
 
 def test_open_control_routes_get_a_warning(megaflow, model):
