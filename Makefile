@@ -23,10 +23,13 @@ DEMO_AGENT = $(shell $(BIN)/python -c 'import os, pathlib, tomllib; \
 	settings = tomllib.loads(file.read_text("utf-8-sig")) if file.exists() else {}; \
 	print("" if os.environ.get("MEGAFLOW_MODEL") or settings.get("model") else "--agent oracle")' 2>/dev/null)
 
-.PHONY: demo test test-models lint bench soak simulate chaos learning schemas pins bubblewrap test-programs
+.PHONY: demo check test test-models lint bench soak simulate chaos learning schemas pins bubblewrap test-programs
 
 demo: $(INSTALLED) bubblewrap
 	$(BIN)/megaflow run examples --sandbox local $(DEMO_AGENT)
+
+check: lint bubblewrap
+	$(BIN)/pytest --quick --quiet --numprocesses 3 --dist worksteal
 
 # Most tests wait on servers and time-outs, so several files run at once.
 test: $(INSTALLED) test-programs

@@ -4,6 +4,7 @@ import signal
 
 from hypothesis import settings
 
+from tests.needs import pytest_addoption, pytest_collection_modifyitems, pytest_configure  # noqa: F401
 from tests.services.browser import browser, dashboard, page  # noqa: F401
 from tests.services.cli import megaflow, on_each_bus  # noqa: F401
 from tests.services.docker import docker_engine  # noqa: F401

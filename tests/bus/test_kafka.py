@@ -201,6 +201,7 @@ async def test_a_reader_reaches_the_end_of_transactions_and_skips_the_aborted(ka
         assert [record.value for record in await read_until(batches, 3) if record.value] == [b"kept"]
 
 
+@pytest.mark.kafka
 async def test_calls_fail_while_the_broker_is_away_and_everything_resumes_after(tmp_path):
     with KafkaCluster(tmp_path) as cluster:
         async with KafkaBus(cluster.url, KafkaSettings(), patience=2) as bus:

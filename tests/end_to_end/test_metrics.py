@@ -5,6 +5,7 @@ import re
 import socket
 
 import openai
+import pytest
 import yaml
 
 from tests.builders import WRITE_ANSWER, write_task
@@ -190,6 +191,7 @@ def test_a_port_that_is_taken_is_refused_by_name(megaflow):
     assert (refused.returncode, f"cannot listen on 127.0.0.1:{port}" in refused.err) == (2, True)
 
 
+@pytest.mark.prometheus
 def test_each_alert_fires_and_stays_quiet_under_promtool():
     promtool("check", "config", MONITORING / "prometheus.yml")
     promtool("test", "rules", MONITORING / "alerts_test.yml")

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.services import needed
 from tests.services.cli import wait_until
 
 CHROMIUM = "/usr/bin/chromium"
@@ -18,6 +19,7 @@ PATIENCE_MS = 90_000
 
 @contextmanager
 def chromium():
+    needed("browser")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE_MS)

@@ -14,7 +14,7 @@ import docker
 import pytest
 
 from megaflow.infra.sandboxes.record import folder_for
-from tests.services import CACHE, installing, unavailable
+from tests.services import CACHE, installing, needed, unavailable
 
 IMAGE = "megaflow-tests:bookworm"
 ROOT_FILES = CACHE / "bookworm-python3-git.tar"
@@ -36,6 +36,7 @@ class DockerEngine:
     image = IMAGE
 
     def __init__(self, folder, has_image=True):
+        needed("docker")
         self.folder, self._has_image = Path(folder), has_image
         self.is_own = os.geteuid() == 0 and bool(shutil.which("dockerd"))
         self.host = None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.services import CACHE, free_port, installing, unavailable
+from tests.services import CACHE, free_port, installing, needed, unavailable
 from tests.services.process import Server
 
 VERSION = "4.4.0"
@@ -37,6 +37,7 @@ class KafkaCluster:
     username = "megaflow"
 
     def __init__(self, folder, brokers=1, *, secure=False, config=None, long_run=False):
+        needed("kafka")
         self._folder = Path(folder).absolute()
         self._secure = secure
         self._config = config or {}

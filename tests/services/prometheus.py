@@ -11,7 +11,7 @@ from urllib.request import ProxyHandler, build_opener
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.services import free_port, unavailable
+from tests.services import free_port, needed, unavailable
 from tests.services.cli import json_lines, wait_until
 from tests.services.process import Server
 
@@ -19,6 +19,7 @@ MONITORING = Path(__file__).parents[2] / "monitoring"
 
 
 def _program(name):
+    needed("prometheus")
     return shutil.which(name) or unavailable(f"this test needs {name}, from the package prometheus")
 
 

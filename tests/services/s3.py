@@ -12,7 +12,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.services import CACHE, free_port, installing, unavailable
+from tests.services import CACHE, free_port, installing, needed, unavailable
 from tests.services.process import Server
 
 VERSION = "4.18"
@@ -21,6 +21,7 @@ PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") fo
 
 class S3Server:
     def __init__(self, folder):
+        needed("s3")
         self._folder = Path(folder).absolute()
         self._ports = {name: free_port() for name in PORTS}
         self.endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"

@@ -22,6 +22,7 @@ def answer(seconds=1, **usage):
     return e.ModelResponded(attempt=1, step=1, reply=reply(usage=Usage(**usage)), seconds=seconds)
 
 
+@pytest.mark.prometheus
 def test_no_names_or_causes_add_series_past_the_limit():
     registry = CollectorRegistry()
     counters = Counters(registry, Names(["policy"], MAX_MODELS))

@@ -130,6 +130,7 @@ def official(logs):
 
 
 @pytest.mark.parametrize("name", sorted(set(READERS) - {"pydantic"}))
+@pytest.mark.download
 def test_a_reader_agrees_with_the_harness(name, logs, official):
     ours, theirs = read(name, logs[name]), official[name]
     if name == "pytest_v2":

@@ -57,6 +57,7 @@ def real(name):
     return list(load([str(DATA / name)]))
 
 
+@pytest.mark.download
 def test_every_version_of_every_repository_gets_the_harness_s_image_reader_and_commands(tmp_path):
     pairs = both(tmp_path, repos=[*repositories.SWE_BENCH, *multilingual.READERS])
 
@@ -66,6 +67,7 @@ def test_every_version_of_every_repository_gets_the_harness_s_image_reader_and_c
         assert steps(script, test_patch) == steps(official, test_patch)
 
 
+@pytest.mark.download
 def test_public_swe_bench_rows_get_the_harness_s_image_reader_and_test_command(tmp_path):
     pairs = both(tmp_path, [loaded.row for loaded in real("swe-bench-lite.json") + real("swe-bench-verified.jsonl")])
 
@@ -86,6 +88,7 @@ def test_public_swe_gym_rows_get_its_image_and_run_the_files_of_their_failing_te
         assert {test.partition("::")[0] for test in task.verifier.suite.fail_to_pass} <= set(words[3:])
 
 
+@pytest.mark.download
 def test_a_row_with_a_script_runs_what_swebench_5_runs(write_rows, one):
     script = f"#!/bin/bash\nset -uxo pipefail\ncd /testbed\n{START}\ngo test ./...\n{END}\ngit checkout .\n"
     row = INSTANCE | {"image": "x/y:1", "eval_script": script, "log_parser": "parse_log_gotest"}

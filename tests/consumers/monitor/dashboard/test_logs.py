@@ -6,6 +6,8 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
+import pytest
+
 from tests.builders import write_task
 from tests.consumers.monitor.dashboard.sketches import get, get_once, showing, sketch
 from tests.services.browser import start_dashboard
@@ -93,6 +95,7 @@ def test_a_run_that_a_quota_holds_back_says_so(megaflow, dashboard, tmp_path):
     assert ("held oracle held back" in text, "Workers up 1" in text) == (True, True)
 
 
+@pytest.mark.kafka
 def test_on_kafka_an_outage_is_said_and_ridden_out(megaflow, dashboard, tmp_path):
     task = write_task(tmp_path / "answer")
     (tmp_path / "kafka").mkdir()
