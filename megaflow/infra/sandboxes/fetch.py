@@ -1,10 +1,13 @@
 """Gets one image into the engine, and keeps it from eviction for as long as anyone holds it."""
 
+import asyncio
+import json
 import math
 import re
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +15,7 @@ import structlog
 from docker.auth import resolve_repository_name
 from docker.errors import NotFound
 
-from megaflow.infra.sandboxes import ImageUnavailable, Pack
+from megaflow.infra.sandboxes import ImageUnavailable, Pack, base_images
 from megaflow.infra.sandboxes.claims import OpenBlobs, claiming
 from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes.names import pinned
@@ -27,6 +30,8 @@ log = structlog.get_logger()
 
 SHARING_TRIES = 3
 """A host can do without the build repository, so it does not wait long for it."""
+BASE_CHECK_SECONDS = 600
+"""How often a host asks the registry whether the base of a built image has changed."""
 
 _STEP = re.compile(r" ---> ([0-9a-f]{12})\n")
 _BASE = re.compile(r"Status: Downloaded newer image for (\S+)")
@@ -53,6 +58,8 @@ class Dock:
     architecture: str
     build_repository: str | None
     open_blobs: OpenBlobs | None
+    base_checks: dict[str, float] = field(default_factory=dict)
+    """When each base image was last checked."""
 
     async def tidy(self) -> None:
         try:
@@ -84,13 +91,13 @@ class Fetch:
         dock = self._dock
         name = f"{self._key.partition(':')[2]}-{dock.architecture}"
         shared = dock.build_repository and f"{dock.build_repository}:{name}"
-        image = await self._find(self._key, shared or self._key)
+        image = await self._if_current(await self._find(self._key, shared or self._key))
         if shared:
             image = image or await self._pull_shared(shared)
         async with AsyncExitStack() as stack:
             if shared and dock.open_blobs and not image:
                 await stack.enter_async_context(claiming(dock.open_blobs, name, self._timeout))
-                image = await self._find(self._key, shared) or await self._pull_shared(shared)
+                image = await self._if_current(await self._find(self._key, shared)) or await self._pull_shared(shared)
             if not image:
                 image = await self._build(await pack(context))
                 if shared:
@@ -109,13 +116,21 @@ class Fetch:
         await self._dock.transfers.run(transfer, self._turn)
 
     async def _build(self, tar: Content) -> Image:
+        bases = await asyncio.to_thread(base_images.named_in, tar)
+        for base in bases:
+            await self._get_base(base)
+            with suppress(NotFound):
+                await self._dock.api.call(partial(self._hold, name=base))
+        label = json.dumps(await self._dock.api.call(partial(base_images.contents, names=bases)))
         network = None if self._dock.has_bridge else "none"
         options = {"tag": self._key, "rm": True, "forcerm": True, "network_mode": network, "custom_context": True}
 
         def request(client: Any) -> Iterator[dict[str, Any]]:
             steps: list[Lease] = []
             try:
-                for entry in client.build(fileobj=reader(tar), decode=True, **options):
+                for entry in client.build(
+                    fileobj=reader(tar), labels={base_images.LABEL: label}, decode=True, **options
+                ):
                     if step := _STEP.fullmatch(entry.get("stream", "")):
                         steps.append(self._dock.shelf.record.lease(step[1]))
                         self._made[f"sha256:{step[1]}"] = None
@@ -137,7 +152,33 @@ class Fetch:
             await self._pull(shared, SHARING_TRIES)
         except ImageUnavailable as error:
             log.debug("the build repository does not give the image", cause=str(error))
-        return await self._find(shared)
+        return await self._if_current(await self._find(shared))
+
+    async def _if_current(self, image: Image | None) -> Image | None:
+        """None if one of the images that it was built on has changed under its name."""
+        if not image or (then := base_images.recorded(image.config)) is None:
+            return None
+        for base in then:
+            await self._get_base(base, is_needed=False)
+        now = await self._dock.api.call(partial(base_images.contents, names=list(then)))
+        return image if now.items() <= then.items() else None
+
+    async def _get_base(self, name: str, *, is_needed: bool = True) -> None:
+        """Pull it if the engine lacks it, and now and then again. A tag that the user has set is left as it is."""
+        dock, now = self._dock, time.monotonic()
+        is_due = dock.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now
+        if not (is_due or is_needed):
+            return
+        found = await dock.api.call(partial(dock.shelf.holder, name=name))
+        if is_due:
+            dock.base_checks[name] = now
+        if found is None and is_needed:
+            await self._pull(name)
+        elif is_due and found != "user" and "@" not in name and (found or dock.build_repository):
+            try:
+                await self._pull(name, tries=1)
+            except ImageUnavailable as error:
+                log.warning("a base image could not be checked for changes", cause=str(error))
 
     async def _share(self, image: Image, shared: str) -> None:
         repository, tag = shared.rsplit(":", 1)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import structlog
 from docker.errors import APIError, NotFound
@@ -54,6 +54,13 @@ class Shelf:
             }
             if (updated := entry.model_copy(update=news)) != known:
                 self.record.put(image, updated)
+
+    def holder(self, client: Any, name: str) -> Literal["megaflow", "user"] | None:
+        """Who gave an image that name, if the engine has one."""
+        with suppress(NotFound):
+            entry = self.record.get(short(client.inspect_image(name)["Id"]))
+            return "megaflow" if entry and as_tag(name) in entry.tags else "user"
+        return None
 
     def expect(self, image: str, *, is_awaited: bool) -> None:
         with self.record.exclusively("writing"):
