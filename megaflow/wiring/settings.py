@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSett
 
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.settings import Settings
+from megaflow.schemas.toml import parse_toml
 
 FILE = Path("megaflow.toml")
 NAME_TABLES = ("agents", "models", "queues", "image_mirrors", "registries", "types", "vswitches")
@@ -59,8 +59,8 @@ def _provider_key(base_url: str) -> str | None:
 
 def _read_file() -> dict[str, Any]:
     try:
-        table = tomllib.loads(FILE.read_text(encoding="utf-8-sig")) if FILE.exists() else {}
-    except (OSError, ValueError, RecursionError) as error:
+        table = parse_toml(FILE.read_text(encoding="utf-8-sig")) if FILE.exists() else {}
+    except (OSError, ValueError) as error:
         raise BadInput(f"{FILE}: {error}") from None
     return _respell(table)
 

@@ -1,6 +1,5 @@
 """What a simulation takes as given. docs/simulate.md says where each default comes from."""
 
-import tomllib
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -9,6 +8,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from megaflow.schemas.base import Count, Price, Section
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.tasks import Environment
+from megaflow.schemas.toml import parse_toml
 
 Cpus = Annotated[float, Field(ge=0.01, le=1024)]
 Spread = Annotated[float, Field(ge=0, le=1.5)]
@@ -66,10 +66,10 @@ class Inputs(Section):
 
 def read_inputs(path: Path) -> Inputs:
     try:
-        inputs = Inputs.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        inputs = Inputs.model_validate(parse_toml(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
         raise BadInput(f"{path}: {explain(error)}") from None
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError) as error:
         raise BadInput(f"{path}: {error}") from None
     if not inputs.model_fields_set:
         raise BadInput(f"{path} sets no input: for the paper's, leave out --inputs")

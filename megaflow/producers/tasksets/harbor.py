@@ -87,7 +87,7 @@ def _config(task: Path) -> Config:
     path = _required(task, "task.toml", task)
     try:
         return harbor_config.parse(folders.text(path, task, MAX_CONFIG_BYTES))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{path}: broken TOML: {error}") from error
     except ValidationError as error:
         raise BadInput(f"{path}: {explain(error)}") from error

@@ -1,7 +1,6 @@
 """Harbor's task.toml, in its old and new spellings, with what MegaFlow cannot honour refused by name."""
 
 import re
-import tomllib
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +10,7 @@ from megaflow.producers.tasksets.harbor_sections import Section, Size, User, Wor
 from megaflow.schemas.base import Seconds
 from megaflow.schemas.containers import Healthcheck
 from megaflow.schemas.files import Variables
+from megaflow.schemas.toml import parse_toml
 
 MAX_STEPS = 100
 MAX_ARTIFACTS = 500
@@ -237,4 +237,4 @@ def parse(text: str) -> Config:
     if not text.strip():
         # Taking the defaults would give the network to a task whose settings were lost.
         raise ValueError('the file is empty; for the defaults, write schema_version = "1.4"')
-    return Config.model_validate(tomllib.loads(text))
+    return Config.model_validate(parse_toml(text))

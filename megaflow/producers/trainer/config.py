@@ -1,6 +1,5 @@
 """What `megaflow train` is told. The defaults are the paper's recipe."""
 
-import tomllib
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,6 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_v
 
 from megaflow.schemas.base import Count, Section
 from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.toml import parse_toml
 
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Location = Annotated[Text, AfterValidator(expanduser)]
@@ -103,10 +103,10 @@ class Config(Table):
 
 def read_config(path: Path) -> Config:
     try:
-        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return Config.model_validate(parse_toml(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
         raise BadInput(f"{path}: {explain(error)}") from None
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
