@@ -149,7 +149,7 @@ def refuse_image(task: Task) -> None:
 
 
 def refuse_difference(earlier: Request, now: Request) -> None:
-    recipe = {*Recipe.model_fields, "group"}
+    recipe = {*Recipe.model_fields, "group"} - (set() if earlier.task.repository else {"grading"})
     found = list(differences(earlier.model_dump(include=recipe), now.model_dump(include=recipe)))
     if earlier.task.name == now.task.name and earlier.task != now.task:
         changes = differences(earlier.task.model_dump(), now.task.model_dump())

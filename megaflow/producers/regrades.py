@@ -35,6 +35,8 @@ class Regrade:
         self.archives: dict[str, dict[str, Callable[[], Content]]] = defaultdict(dict)
         self.before: dict[str, float | None] = {}
         """The reward of each rollout that is graded again."""
+        self.images: dict[str, str | None] = {}
+        """The image that each of them ran in."""
         self.left_out: dict[str, list[str]] = defaultdict(list)
         """Names, by what they are."""
         self._blobs, self._loop = blobs, asyncio.get_running_loop()
@@ -57,6 +59,7 @@ class Regrade:
             origin = stopped(parent, loaded.task)
             work = origin.work and self._copy(request, origin.work)
             self._add(request, origin.model_copy(update={"work": work}))
+            self.images[parent.id] = parent.opened.image if parent.opened else None
             self.before[parent.id] = parent.ending.reward if isinstance(parent.ending, e.RolloutGraded) else None
 
     def add_predictions(self, patches: Mapping[str, bytes], tasks: Mapping[str, Loaded]) -> None:

@@ -20,6 +20,7 @@ SCHEMA = pa.schema(
         "sample": pa.int32(),
         "reward": pa.float64(),
         "stop_reason": pa.string(),
+        "grading": pa.string(),
         "abandoned": pa.bool_(),
         "steps": pa.list_(pa.int32()),
         "input_ids": pa.list_(pa.int32()),

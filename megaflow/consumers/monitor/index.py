@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from megaflow.consumers.monitor.status import Tally
 from megaflow.consumers.monitor.timeline import PHASES, Phase
+from megaflow.schemas.repositories import Grading
 from megaflow.schemas.rollouts import Result, Status
 
 SECONDS = tuple(f"in_{phase.replace('-', '_')}" for phase in PHASES)
@@ -20,6 +21,8 @@ SHORTEST_PREFIX = 4
 class Run(Tally):
     agent: str
     model: str | None
+    grading: Grading | None
+    """How its patches are graded, if it has tasks with a repository."""
     queue: str
     began: float | None
     ended: float | None
@@ -48,6 +51,7 @@ class Entry:
     queue: str
     request_offset: int
     origin: str | None
+    grading: Grading | None
     status: Status | Literal["waiting", "running"]
     reward: float | None
     stop_reason: str | None
@@ -97,7 +101,7 @@ class Index:
         return [run for name in self.names() if (run := self.run(name))]
 
     def run(self, name: str) -> Run | None:
-        described = ("agent", "model", "queue", "began", "ended", "paused")
+        described = ("agent", "model", "grading", "queue", "began", "ended", "paused")
         rows = list(self.select(f"SELECT {', '.join(described + SECONDS)} FROM runs WHERE run = ?", name))
         if not rows:
             return None

@@ -9,7 +9,7 @@ CREATE TABLE IF NOT EXISTS positions (
 );
 
 CREATE TABLE IF NOT EXISTS runs (
-    run TEXT PRIMARY KEY, agent TEXT, model TEXT, queue TEXT, began REAL, ended REAL, paused TEXT,
+    run TEXT PRIMARY KEY, agent TEXT, model TEXT, queue TEXT, began REAL, ended REAL, paused TEXT, grading TEXT,
     in_queue REAL DEFAULT 0, in_start_up REAL DEFAULT 0, in_model REAL DEFAULT 0, in_action REAL DEFAULT 0,
     in_grading REAL DEFAULT 0
 );
@@ -21,6 +21,7 @@ CREATE TABLE IF NOT EXISTS rollouts (
     place INTEGER NOT NULL,  -- the number of the first try of this sample
     is_latest INTEGER NOT NULL,  -- no retry has taken its place
     queue TEXT NOT NULL, request_offset INTEGER NOT NULL, origin TEXT,
+    grading TEXT,  -- for a task with a repository
     status TEXT NOT NULL DEFAULT 'waiting',
     reward REAL, stop_reason TEXT, cause TEXT, error TEXT, steps INTEGER NOT NULL DEFAULT 0,
     cost REAL,  -- the dollars that are known, without idle time

@@ -120,15 +120,17 @@ class Indexer:
             self._execute("UPDATE rollouts SET is_latest = 0 WHERE number = ?", (number,))
 
         origin = request.origin.rollout if request.origin else None
+        grading = request.grading if request.task.repository else None
         self._execute(
             'INSERT INTO rollouts (run, task, "group", sample, retry, id, is_latest, queue, request_offset, origin, '
-            "requested, since, place) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, coalesce(?, (SELECT max(number) + 1 FROM rollouts), 1))",
-            (*sample, request.retry, request.rollout_id, is_latest, queue, offset, origin, time, time, place),
+            "grading, requested, since, place) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, coalesce(?, (SELECT max(number) + 1 FROM rollouts), 1))",
+            (*sample, request.retry, request.rollout_id, is_latest, queue, offset, origin, grading, time, time, place),
         )
         self._execute(
-            "INSERT OR IGNORE INTO runs (run, agent, model, queue, began) VALUES (?, ?, ?, ?, ?)",
-            (request.run, request.agent, request.model, queue, time),
+            "INSERT INTO runs (run, agent, model, grading, queue, began) VALUES (?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (run) DO UPDATE SET grading = excluded.grading WHERE grading IS NULL AND ? IS NOT NULL",
+            (request.run, request.agent, request.model, grading, queue, time, grading),
         )
 
     def _end(self, rollout: str, result: e.TrajectoryStored, time: float | None) -> None:

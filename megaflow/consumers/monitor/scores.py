@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from megaflow.consumers.monitor.index import Index
+from megaflow.schemas.repositories import Grading
 
 Floats = NDArray[np.float64]
 Bounds = tuple[float, float]
@@ -46,6 +47,7 @@ class Counts:
     passed: Floats
     reward: Floats
     """Summed."""
+    grading: Grading | None = None
 
 
 class Estimate(BaseModel):
@@ -70,6 +72,8 @@ class Scores(BaseModel):
     requested: int
     graded: int
     unfinished: int
+    grading: Grading | None
+    """How its patches were graded, if it has any."""
     figures: list[Figure]
     notes: list[str]
     """What a reader must know before trusting the figures."""
@@ -118,7 +122,8 @@ def counts(index: Index, run: str) -> Counts:
     table = np.fromiter(rows, dtype=[("task", object), *((name, float) for name in columns)])
     sums = {name: table[name] for name in columns}
     bounds = max(min(least, 0), -FARTHEST), min(max(most, PASS), FARTHEST)
-    return Counts(run, table["task"].tolist(), int(unfinished), bounds, **sums)
+    (grading,) = next(index.select("SELECT max(grading) FROM runs WHERE run = ?", run))
+    return Counts(run, table["task"].tolist(), int(unfinished), bounds, **sums, grading=grading)
 
 
 def scores(counts: Counts, ks: Sequence[int] = ()) -> Scores:
@@ -136,6 +141,7 @@ def scores(counts: Counts, ks: Sequence[int] = ()) -> Scores:
         requested=int(counts.requested.sum()),
         graded=int(counts.graded.sum()),
         unfinished=counts.unfinished,
+        grading=counts.grading,
         figures=[mean, *passes],
         notes=list(_notes(counts, ks)),
     )

@@ -92,6 +92,19 @@ class Comparison(Report):
         super().__init__(run, as_json)
         self._plan = plan
 
+    async def conclude(self) -> int:
+        run, changed = self._run, set()
+        # With a separate verifier, the first sandbox of a regrade is not the one that the agent had.
+        alike = {key: request for key, request in run.requests.items() if not request.task.verifier.environment}
+        before = {key: image for key, it in alike.items() if (image := self._plan.images.get(regraded(it) or ""))}
+        async for again in fold_each(events_of(run.deployment.stream, set(before), began=run.began)):
+            if again.opened and again.opened.image not in (None, before[again.id]):
+                changed.add(again.request.task.name)
+        code = await super().conclude()
+        if changed:
+            self._print([f"the image has changed for {len(changed)} of the tasks: {some(sorted(changed))}"])
+        return code
+
     def summarise(self) -> None:
         super().summarise()
         run, plan = self._run, self._plan

@@ -69,6 +69,7 @@ class Report:
         run = self._run
         results = list(run.results.values())
         lines = [f"{run.name}: {headline(tally(run.name, len(run.requests), results))}"]
+        lines += sorted({f"grading: {it.grading}" for it in run.requests.values() if it.task.repository})
         if exact := [result for result in results if result.token_exact]:
             counts = sum(it.steps for it in exact), sum(it.training_samples for it in exact), len(exact)
             lines.append(f"token-exact: {merging(*counts)}")

@@ -47,7 +47,8 @@ def _paired(run: Counts, other: Counts) -> Comparison:
 
 
 def _print_scores(run: Scores) -> None:
-    say(one_line(f"{run.run}: {_tasks(run.tasks)}, {run.graded} of {run.requested} rollouts graded"))
+    how = f", by {run.grading} grading" if run.grading else ""
+    say(one_line(f"{run.run}: {_tasks(run.tasks)}, {run.graded} of {run.requested} rollouts graded{how}"))
     rows = [(it.name, *_cells(it.requested), *_cells(it.graded)) for it in run.figures]
     print_table(("", "all requested", "tasks", "graded only", "tasks"), rows)
     say("".join(f"note: {note}\n" for note in run.notes))

@@ -27,13 +27,13 @@ class Csv(Format[list[object]]):
 
     async def open(self, path: Path, stack: ExitStack) -> None:
         self._writer = csv.writer(stack.enter_context(path.open("w", encoding="utf-8", newline="")))
-        self._writer.writerow(["rollout_id", *FIELDS, "cost", *TIMES, "error"])
+        self._writer.writerow(["rollout_id", *FIELDS, "cost", *TIMES, "error", "grading"])
 
     async def read(self, candidate: Candidate) -> list[object]:
         entry = candidate.entry
         times = [_time(getattr(entry, name)) for name in TIMES]
         cost = entry.cost or None  # What has no price did not cost 0.
-        return [entry.id, *(getattr(entry, name) for name in FIELDS), cost, *times, entry.error]
+        return [entry.id, *(getattr(entry, name) for name in FIELDS), cost, *times, entry.error, entry.grading]
 
     def write(self, piece: list[object]) -> None:
         self._writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in piece])

@@ -10,7 +10,7 @@ from megaflow.producers.exports.candidates import ENDED, Candidate, LeftOut, Rea
 from megaflow.schemas.rollouts import StopReason, Work
 
 
-class SweBench(Format[dict[str, str]]):
+class SweBench(Format[dict[str, str | None]]):
     """The harness takes one prediction an instance. If another sample could stand in, outcomes would choose it."""
 
     statuses = ENDED
@@ -23,7 +23,7 @@ class SweBench(Format[dict[str, str]]):
         self._before, self._between, end = ("[\n", ",\n", "\n]\n") if path.suffix == ".json" else ("", "\n", "\n")
         stack.callback(self._file.write, end)
 
-    async def read(self, candidate: Candidate) -> dict[str, str]:
+    async def read(self, candidate: Candidate) -> dict[str, str | None]:
         entry, agent = candidate.entry, (await candidate.trajectory()).agent
         return {
             "rollout_id": entry.id,
@@ -31,9 +31,10 @@ class SweBench(Format[dict[str, str]]):
             "instance_id": entry.task,
             "model_name_or_path": agent.model_name or agent.name,
             "model_patch": await _patch(candidate),
+            "grading": entry.grading,
         }
 
-    def write(self, piece: dict[str, str]) -> None:
+    def write(self, piece: dict[str, str | None]) -> None:
         self._file.write(self._before + json.dumps(piece))
         self._before = self._between
         self._empty += not piece["model_patch"]
