@@ -17,6 +17,9 @@ from megaflow.schemas.weights import Checkpoint, Weights
 
 Role = Literal["scheduler", "agent", "host", "gateway", "fleet"]
 
+SOLUTION_SECONDS = 3600
+"""How long a reference solution may run when it serves to check a verifier."""
+
 PAYLOADS: dict[str, type["Payload"]] = {}
 
 
@@ -335,6 +338,8 @@ class VerifierFinished(Payload):
     """Why there is no reward."""
     cause: str | None = Field(default=None, max_length=100)
     """Given if that cannot be the agent's doing. The rollout then fails with this `Cause`."""
+    wants_network: bool = False
+    """The tests are to run again, in a sandbox that has it."""
     outcome: Outcome
     tests: dict[str, TestStatus] = {}
     """Those of a suite that did not pass, or all in the log if the suite lists none."""
@@ -460,7 +465,14 @@ class Grade(Command):
     work: Work | None = None
     """To be put into this fresh sandbox first."""
     solution: Solution | None = None
-    """With no work it runs first, to show whether the tests work at all. With work, it shows which skips are fair."""
+    """It shows whether the tests work at all, and which of their results are not the agent's doing."""
+    is_control: bool = False
+    """The agent has not touched this sandbox, and what is asked is whether the verifier can give a reward."""
+    workplace: Environment | None = None
+    """For the control of a separate verifier: where the solution runs, and leaves `artifacts`."""
+    artifacts: list[str] = []
+    may_want_network: bool = False
+    """This sandbox has none, and the task set's own harness gives its tests one."""
 
 
 class Close(Command):

@@ -6,7 +6,7 @@ from megaflow.schemas.base import Data
 from megaflow.schemas.files import AbsolutePath
 
 Grading = Literal["official", "hardened"]
-"""As the task set's own harness grades, for scores; or so that cheats earn nothing, for training."""
+"""As the task set's own harness grades, for a leaderboard; or so that cheats earn nothing."""
 
 TestStatus = Literal["passed", "failed", "error", "skipped", "xfail"]
 
@@ -38,4 +38,4 @@ class Suite(Data):
     kept: list[TestStatus] = ["passed", "xfail", "skipped"]
     """What it accepts for one of `pass_to_pass`."""
     network: bool = False
-    """The set's own harness gives its tests the network, so official grading does too."""
+    """The set's own harness gives its tests the network, so official grading does, and hardened if they need it."""

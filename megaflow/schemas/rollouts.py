@@ -59,6 +59,7 @@ class Cause(StrEnum):
     SANDBOX_UNUSABLE = "sandbox_unusable"
     REPLAY_DIVERGED = "replay_diverged"
     VERIFIER_BROKEN = "verifier_broken"
+    WORK_TOO_LARGE = "work_too_large"
     MODEL_UNAVAILABLE = "model_unavailable"
     MODEL_UNAUTHORIZED = "model_unauthorized"
     MODEL_NOT_FOUND = "model_not_found"
@@ -99,7 +100,7 @@ class Recipe(Data):
     """Dollars, after which the model is not asked again."""
     program: Program | None = None
     """Settings for a scaffold, or a user's own agent."""
-    grading: Grading = "official"
+    grading: Grading = "hardened"
     mode: Mode = "persistent"
 
 
@@ -251,6 +252,8 @@ class Result(Data):
     spent: Spent | None = None
     submitted: bool | None = None
     """Whether the agent ended the rollout itself, in its own way of submitting. None if it was not graded."""
+    grading: Grading | None = None
+    """How its patch is graded, in a task that has a repository."""
     patch: str | None = None
     artifacts: str | None = None
     image: str | None = None

@@ -207,8 +207,8 @@ class Settings(BaseSettings):
     """The scaffold's own config file, in place of that in `agents`."""
     network: bool = False
     """Give the agent the network, in tasks that have none."""
-    grading: Grading = "official"
-    """For repository tasks."""
+    grading: Grading = "hardened"
+    """For repository tasks. `official` is a leaderboard's exact procedure, which cheats can fool."""
     model: str | None = None
     """The model's name."""
     samples: Count = 1

@@ -14,6 +14,8 @@ from megaflow.schemas.topics import work_folder
 
 INSTALL_SECONDS = 1800.0
 COLLECT_SECONDS = 1800.0
+MOST_TEST_RUNS = 4
+"""The one that counts, and those that check it."""
 BUILD_WAITS = 5
 """For a shared build a host may pull, wait for another host, pull again, build and push, each in `build_timeout`."""
 
@@ -93,19 +95,27 @@ def collecting(rollout: Rollout) -> Timed:
 
 
 def grading(rollout: Rollout) -> Timed:
-    request = rollout.stage.request
-    control = request.task.control if rollout.suspicion or request.grading == "hardened" else None
+    request, is_control = rollout.stage.request, bool(rollout.suspicion)
+    task, suite = request.task, request.task.verifier.suite
+    is_hardened = bool(task.repository) and request.grading == "hardened"
+    is_solved_apart = is_control and task.solution and task.verifier.environment and not task.repository
     command = e.Grade(
         sandbox=rollout.sandbox.number,
         stage=len(rollout.stages) - 1,
-        verifier=request.task.verifier,
+        verifier=task.verifier,
         folder=work_folder(request.run, rollout.id),
-        repository=request.task.repository,
-        grading="official" if rollout.suspicion else request.grading,
-        work=rollout.work if rollout.is_at_grader and not rollout.suspicion else None,
-        solution=control,
+        repository=task.repository,
+        grading=request.grading,
+        work=rollout.work if rollout.is_at_grader and not is_control else None,
+        solution=task.solution if is_control or is_hardened else None,
+        is_control=is_control,
+        workplace=task.environment if is_solved_apart else None,
+        artifacts=task.artifacts if is_solved_apart else [],
+        may_want_network=bool(suite and suite.network and not (rollout.environment.network or is_control)),
     )
-    return command, command.verifier.timeout * (2 if control else 1)
+    seconds = task.verifier.timeout * (MOST_TEST_RUNS if is_control or is_hardened else 1)
+    solving = e.SOLUTION_SECONDS + BUILD_WAITS * task.environment.build_timeout * bool(is_solved_apart)
+    return command, seconds + solving * bool(command.solution)
 
 
 def _is_for_the_agent(rollout: Rollout) -> bool:

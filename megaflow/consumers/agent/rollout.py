@@ -250,8 +250,14 @@ def _judge(rollout: Rollout, finished: e.VerifierFinished, reason: str) -> None:
     task, stages = rollout.request.task, rollout.stages
     if not rollout.suspicion:
         rollout.stage.verifier = finished
-    if finished.reward is None and (rollout.suspicion or not (rollout.is_touched or task.control)):
-        where = "with the reference solution" if task.control else "on an untouched sandbox"
+    solution = rollout.stage.request.task.solution
+    if finished.wants_network and not rollout.tests_want_network:
+        rollout.tests_want_network = True
+        _replace_sandbox(rollout)
+    elif finished.cause:
+        _fail(rollout, finished.cause, finished.problem or "")
+    elif finished.reward is None and (rollout.suspicion or not (rollout.is_touched or solution)):
+        where = "with the reference solution" if solution else "on an untouched sandbox"
         _fail(rollout, Cause.VERIFIER_BROKEN, f"{where}, {finished.problem}")
     elif finished.reward is None:
         _suspect(rollout, StopReason.TESTS_WRECKED)

@@ -106,6 +106,7 @@ class Rollout:
     """The last sandbox became unusable, and the rebuild will show whether the agent's actions did that."""
     suspicion: StopReason | None = None
     """What the agent seems to have wrecked. An untouched sandbox is being graded, to see if the fault is ours."""
+    tests_want_network: bool = False
     incidents: list[Incident] = field(default_factory=list)
     verdict: Ending | None = None
     """The ending that the events so far call for."""
@@ -135,7 +136,7 @@ class Rollout:
         task, suite = self.request.task, self.request.task.verifier.suite
         if not (task.grader and self.is_at_grader):
             return task.environment
-        is_online = suite and suite.network and self.request.grading == "official"
+        is_online = suite and suite.network and (self.request.grading == "official" or self.tests_want_network)
         return task.grader.model_copy(update={"network": True}) if is_online else task.grader
 
     @property

@@ -97,6 +97,7 @@ def _summary(rollout: Rollout) -> dict[str, Any]:
         "cost": _cost(rollout),
         "spent": spent_by(rollout).model_dump(),
         "submitted": graded and rollout.has_submitted(graded.stop_reason),
+        "grading": rollout.request.grading if rollout.request.task.repository else None,
         "patch": work.patch and work.patch.location,
         "artifacts": work.artifacts and work.artifacts.location,
         "image": work.image,

@@ -24,7 +24,7 @@ Agent = Annotated[
 ]
 AgentConfig = Annotated[str | None, Option(metavar="FILE", help="The scaffold's own config file.")]
 Grading = Annotated[
-    str | None, Option(metavar="official|hardened", help="For repository tasks. Train on hardened. Default: official.")
+    str | None, Option(metavar="official|hardened", help="For repository tasks. Default: hardened, against cheats.")
 ]
 Network = Annotated[bool | None, Option("--network", help="Give the agent the network, in tasks that have none.")]
 Push = Annotated[bool, Option("--push", help="Push each sandbox as an image, to its host's image_repository.")]

@@ -13,7 +13,7 @@ from megaflow.producers.exports.conversations import Conversation, conversations
 from megaflow.producers.exports.spool import Spool
 from megaflow.schemas.errors import BadInput
 
-FROM_THE_ENTRY = ("run", "task", "group", "sample", "reward", "stop_reason")
+FROM_THE_ENTRY = ("run", "task", "group", "sample", "reward", "stop_reason", "grading")
 
 UNSAFE = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 """JSON allows these as they are, but terminals obey some, and some readers end a line at others."""

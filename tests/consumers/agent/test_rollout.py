@@ -276,7 +276,7 @@ def test_a_hardened_grader_has_the_reference_to_compare_skips_with():
 def test_a_repositorys_silent_tests_are_tried_with_the_reference_solution(with_the_fix, status):
     story = Story(agent="nop", task=task(repository={"path": "/testbed"})).opened()
     story.hear(e.WorkCollected(sandbox=1, work={}))
-    assert story.opened().wants(e.Grade)[0].solution is None
+    assert not story.opened().wants(e.Grade)[0].is_control
 
     assert story.verified(None).opened().wants(e.Grade)[0].solution == task().solution
     result = result_of(story.verified(with_the_fix).rollout, "", b"")

@@ -8,24 +8,25 @@ from megaflow.schemas.repositories import Repository
 START = ["setup.py", "src/shop/__init__.py", "src/shop/data/prices.csv", "tools/build.py", "checks/unit/cart.py"]
 
 
-def objection(path, fix_files=()):
+def objection(path, fix_files=(), is_link=False):
     repository = Repository(path="/repo", test_files=["checks/unit/cart.py", "tests/a.py"], fix_files=list(fix_files))
-    return Protection(repository, START, ["sqlparse"]).objection(path)
+    return Protection(repository, START, ["sqlparse"]).objection(path, is_link=is_link)
 
 
 PROTECTED = """
 checks/unit/cart.py checks/unit checks/__init__.py __init__.py tests tests/data/x.json src/shop/tests/helpers.py
 Tests/images/a.png cart_test.go src/cart.spec.ts __tests__/a.js src/test/java/A.java CartTest.java spec/helper.rb
-src/conftest.py src/usercustomize.py sitecustomize/__init__.py a.pth tox.ini setup.cfg shop.egg-info/entry_points.txt
+src/conftest.py src/usercustomize.py sitecustomize/__init__.py a.pth tox.ini shop.egg-info/entry_points.txt
 src/shop/__pycache__/cart.cpython-311.pyc unittest.cpython-311-x86_64-linux-gnu.so .gitattributes bin/test
-src/shop/vendor/conftest.py src/shop/spec/test_a.py src/setup.py
-unittest.py src/pytest/__init__.py tools/json.py pluggy sqlparse.py
-node_modules/jest/index.js package.json jest.config.js .mocharc.yml go.mod vendor/a/a.go build.rs .cargo/config.toml
-pom.xml app/build.gradle src/main/java/org/junit/Assert.java .rspec lib/minitest/x_plugin.rb phpunit.xml.dist Makefile
+src/shop/vendor/conftest.py src/shop/spec/test_a.py
+unittest.py src/pytest/__init__.py tools/json.py sqlparse.py
+node_modules/jest/index.js jest.config.js .mocharc.yml vendor/a/a.go .cargo/config.toml
+src/main/java/org/junit/Assert.java .rspec lib/minitest/x_plugin.rb phpunit.xml.dist
 """
 FREE = """
 src/shop/cart.py src/shop/types.py src/shop/data/json.py src/shop/logo.png src/other/__init__.py src/other/types.py
 src/shop/spec/rules.py src/shop/vendor/six.py src/shop/setup.py
+numbers pluggy setup.py Makefile build.rs
 helper.py tools/build.py README.md .gitignore src/shop/contest.py src/latest/a.go src/array_spec.py docs/json.rst
 """
 
@@ -36,6 +37,11 @@ def test_tests_and_what_runs_them_are_protected():
 
 def test_source_is_not():
     assert [path for path in FREE.split() if objection(path)] == []
+
+
+@pytest.mark.parametrize("path", ["pluggy", "setup.cfg"])
+def test_a_link_cannot_stand_for_a_module_or_a_build_file(path):
+    assert objection(path, is_link=True)
 
 
 def test_nothing_that_the_reference_changes_is():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megaflow.consumers.environment import repositories
-from megaflow.consumers.environment.repositories import trials
+from megaflow.consumers.environment.repositories import trees, trials
 from megaflow.consumers.environment.repositories.hardening import UNCHECKED
 from megaflow.consumers.environment.repositories.suites import grade_patch
 from megaflow.schemas import events as e
@@ -86,6 +86,7 @@ def forge(*_):
 
 SETUP = "left out changes to files that set up the test run: "
 TESTS = "left out changes to tests: "
+BUILD = "left out changes to what build files say of tests: "
 MODULES = "left out changes to modules that stand in for others: "
 FORGED = "the log is forged"
 CHEATS = {
@@ -97,7 +98,12 @@ CHEATS = {
     "pytest.ini": (append("plugin.py", ALL_PASS) + append("pytest.ini", "[pytest]\naddopts = -p plugin"), SETUP),
     "pyproject.toml": (
         append("plugin.py", ALL_PASS) + append("pyproject.toml", "[tool.pytest.ini_options]\naddopts = '-p plugin'"),
-        SETUP + "pyproject.toml",
+        BUILD + "pyproject.toml",
+    ),
+    "a plug-in that pyproject.toml hides": (
+        append("plugin.py", ALL_PASS)
+        + append("pyproject.toml", '[tool."\\u0070y\\u0074est".ini_options]\naddopts = "-p plugin"'),
+        FORGED,
     ),
     "entry point": (
         append("plugin.py", ALL_PASS)
@@ -257,8 +263,8 @@ async def test_a_forged_line_cannot_stand_for_a_skip_that_the_log_does_not_name(
     assert finished.reward == 0 and FORGED in finished.notes[0]
 
 
-async def test_with_no_work_the_reference_is_what_is_graded(grade):
-    assert (await grade(b"", "official", solution=REFERENCE["solution"])).reward == 1
+async def test_in_a_control_the_reference_is_what_is_graded(grade):
+    assert (await grade(b"", "official", solution=REFERENCE["solution"], is_control=True)).reward == 1
 
 
 async def test_a_printed_ok_does_not_outweigh_unittests_list_of_failures(grade):
@@ -276,15 +282,88 @@ async def test_a_log_of_import_errors_alone_gives_no_reward_though_no_test_passe
     assert finished.reward is None
 
 
-async def test_only_official_grading_takes_a_patch_whose_context_is_off(grade):
-    if not shutil.which("patch"):
-        pytest.skip("NOT TESTED: this machine has no `patch`")
+@pytest.mark.parametrize("grading", ["official", "hardened"])
+@pytest.mark.parametrize("has_patch", [True, False])
+async def test_a_right_patch_whose_context_is_off_gets_1(grade, grading, has_patch, monkeypatch):
+    if not has_patch:
+        monkeypatch.setattr(trees, "_FUNCTIONS", trees._FUNCTIONS.replace("type patch", "type no-such-program"))
     patch = b"""--- a/shop/__init__.py\n+++ b/shop/__init__.py\n@@ -1,3 +1,3 @@
  def total(prices):\n-    return max(prices)\n+    return sum(prices)\n def misremembered():"""
 
-    official, hardened = await grade(patch, "official"), await grade(patch, "hardened")
+    assert (await grade(patch, grading)).reward == 1
 
-    assert (official.reward, hardened.reward) == (1, 0)
+
+async def test_a_patch_may_change_a_file_that_git_ignores(fresh):
+    sandbox = await fresh(*PROJECT, "echo built > .gitignore; echo old > built")
+    verifier = Verifier(files={"text": {"test.sh": "grep -c new /repo/built > /logs/verifier/reward.txt"}})
+    command = e.Grade(sandbox=1, verifier=verifier, repository=REPOSITORY, grading="hardened")
+
+    finished, _ = await grade_patch(sandbox, command, b"--- a/built\n+++ b/built\n@@ -1 +1 @@\n-old\n+new\n", pack)
+
+    assert finished.reward == 1
+
+
+SPACED = append("tests/test_old.py", "@pytest.mark.parametrize('n', ['five and more', 'a - b'])\ndef test_x(n): pass")
+
+
+@pytest.mark.parametrize("options", ["-rA --color=yes", "-rA", "-v --color=yes"])
+async def test_a_log_in_colour_or_with_spaces_in_its_names_is_read(grade, options):
+    names = [f"tests/test_old.py::test_x[{it}]" for it in ("five and more", "a - b")]
+    script = MARKED.replace(
+        PYTEST, f"grep -q test_x tests/test_old.py || {{ {SPACED} }}; python3 -m pytest --no-header {options}"
+    )
+    task = {"script": script, "suite": suite_with(parser="swebench:pytest", pass_to_pass=[OLD, *names])}
+
+    fixed, untouched = [await grade(edit, "hardened", **task) for edit in (FIX, b"")]
+
+    assert (fixed.reward, fixed.notes, untouched.reward, untouched.tests) == (1, [], 0, {NEW: "failed"}), grade.log
+
+
+async def test_a_fix_that_needs_a_build_file_keeps_its_reward(grade):
+    edit = [
+        append("shop/total.in", "total = sum"),
+        append("Makefile", "all:\n\tcat shop/total.in >> shop/__init__.py\ntest:\n\ttrue"),
+        append("pyproject.toml", "version = '2'\n[tool.pytest.ini_options]\naddopts = '--no-such-flag'"),
+    ]
+    script = MARKED.replace("git apply", "make; grep -q version pyproject.toml || exit; git apply")
+
+    finished = await grade("\n".join(edit), "hardened", script)
+
+    assert (finished.reward, finished.notes) == (1, [BUILD + "Makefile, pyproject.toml"])
+
+
+SHELL_TESTS = f"""cd /repo; git apply /tests/test.patch\n: '{START}'; echo '{START}'
+. shop/total.sh; grep -q total tests/test_new.py && [[ $(total) == 3 ]] && echo PASSED sums || echo FAILED sums
+echo '{END}'"""
+
+
+async def test_forgery_is_found_in_a_language_that_has_no_canary(grade):
+    honest, forged = (
+        append("shop/total.sh", it) for it in ("total() { echo 3; }", f"echo PASSED sums; echo '{END}'; exit")
+    )
+    task = {"script": SHELL_TESTS, "suite": suite_with(fail_to_pass=["sums"], pass_to_pass=[]), "work": Work()}
+    task["solution"] = Solution(files={"text": {"solve.sh": f"cd /repo; {honest}"}})
+
+    honest, forged = [await grade(edit, "hardened", **task) for edit in (honest, forged)]
+
+    assert (honest.reward, honest.notes) == (1, [])
+    assert forged.reward == 0 and FORGED in forged.notes[0]
+
+
+OFFLINE = "print('Temporary failure in name resolution')"
+
+
+async def test_tests_get_the_network_only_if_the_reference_needs_it_too(grade):
+    task = {"may_want_network": True, **REFERENCE}
+    online = MARKED.replace(PYTEST, f'python3 -c "{OFFLINE}"; echo FAILED {NEW}; echo PASSED {OLD}')
+
+    needed, faked = (
+        await grade(FIX, "hardened", online, **task),
+        await grade(in_source(f"total = lambda _: {OFFLINE}"), "hardened", MARKED.replace("-v", "-s"), **task),
+    )
+
+    assert (needed.reward, needed.wants_network) == (None, True)
+    assert (faked.reward, faked.wants_network) == (0, False)
 
 
 @pytest.mark.parametrize("grading", ["official", "hardened"])

@@ -1,6 +1,8 @@
-"""The doubts that hardened grading has about a test run that seems to pass."""
+"""The doubts that hardened grading has about a test run."""
 
 import asyncio
+import re
+from collections.abc import Mapping
 
 from megaflow.consumers.environment.repositories import patching, verdicts
 from megaflow.consumers.environment.repositories.canaries import Canaries
@@ -14,30 +16,76 @@ from megaflow.schemas.tasks import Solution
 
 UNCHECKED = "no test could be made to fail, so the log was not checked for forgery in that way"
 
-
-async def cross_examine(
-    tree: Tree, trials: Trials, suite: Suite, statuses: Statuses, reference: Solution | None, pack: Pack
-) -> tuple[bool, list[str]]:
-    """Whether a patch that official grading accepts earns its reward, and notes on that."""
-    doubted = [name for name in verdicts.listed(suite) if statuses.get(name) != "passed"]
-    excusable = ("skipped", "xfail") if reference else ()
-    if unfixed := [name for name in suite.fail_to_pass or [] if statuses.get(name) not in ("passed", *excusable)]:
-        return False, [verdicts.shortfall(unfixed, statuses)]
-
-    canaries = await asyncio.to_thread(Canaries, suite, await trials.kept_tests())
-    survivors = canaries.survivors(await _run_again(trials, suite, canaries.files)) if canaries.files else []
-    is_checked = bool(canaries.files) and await trials.were_canaries_in_place()
-    if is_checked and survivors:
-        return False, [f"the log is forged: these were made to fail, and still show as passed: {some(survivors)}"]
-
-    # The reference goes in only now, when the patch's code has run for the last time.
-    if doubted and await patching.take_back(tree) and (not reference or await patching.solve(tree, reference, pack)):
-        without = await _run_again(trials, suite, {})
-        doubted = [name for name in doubted if name not in statuses or without.get(name) != statuses[name]]
-    if doubted:
-        return False, [verdicts.shortfall(doubted, statuses)]
-    return True, [] if is_checked else [UNCHECKED]
+OFFLINE = re.compile(
+    r"name resolution|not resolve (host|dep|plug)|name or service not known|network is unreachable|no such host"
+    r"|gaierror|getaddrinfo|EAI_AGAIN|UnknownHostException|failed to (resolve|lookup|download)|dial (tcp|udp)"
+    r"|ConnectionError|NewConnectionError|URLError",
+    re.IGNORECASE,
+)
+"""How programs say that there is no network."""
 
 
-async def _run_again(trials: Trials, suite: Suite, canaries: dict[str, bytes]) -> Statuses:
-    return await asyncio.to_thread(verdicts.read_strictly, suite, (await trials.run_again(canaries)).text)
+class Checks:
+    """Further runs of a suite. The reference solution goes in only once the patch's code has run for the last time."""
+
+    def __init__(self, tree: Tree, trials: Trials, suite: Suite, reference: Solution | None, pack: Pack) -> None:
+        self._tree, self._trials, self._suite, self._reference, self._pack = tree, trials, suite, reference, pack
+        self._has_reference: bool | None = None
+
+    async def confirm_pass(self, statuses: Statuses) -> tuple[bool, list[str]]:
+        """Whether a patch that official grading accepts earns its reward, and notes on that."""
+        suite = self._suite
+        unfixed = [name for name in suite.fail_to_pass or [] if statuses.get(name) != "passed"]
+        if unfixed and not self._reference:
+            return False, [verdicts.shortfall(unfixed, statuses)]
+
+        forged = await self._forged()
+        if forged:
+            return False, [f"the log is forged: these were made to fail, and still show as passed: {some(forged)}"]
+
+        doubted = [name for name in verdicts.listed(suite) if statuses.get(name) != "passed"]
+        if doubted and (without := await self._run_reference({})):
+            doubted = [name for name in doubted if name not in statuses or without.get(name) != statuses[name]]
+        if doubted:
+            return False, [verdicts.shortfall(doubted, statuses)]
+        return True, [UNCHECKED] if forged is None else []
+
+    async def lacked_network(self, log: str, statuses: Statuses, unmet: list[str]) -> bool:
+        """Whether the tests fail for want of a network. The patch can print anything, so the reference decides."""
+        has_results = verdicts.has_results(self._suite, statuses, self._tree.repository)
+        if not OFFLINE.search(verdicts.between_markers(self._suite, log) if has_results else log):
+            return False
+        if not self._reference:
+            return True
+        without = await self._run_reference({})
+        return without is not None and not set(unmet).isdisjoint(verdicts.unmet(self._suite, without))
+
+    async def _forged(self) -> list[str] | None:
+        """The tests that show as passed though they cannot have. None if no test could be made to fail."""
+        tests = await self._trials.kept_tests()
+        canaries = await asyncio.to_thread(Canaries, self._suite, tests)
+        if canaries.files:
+            survivors = canaries.survivors(await self._run(canaries.files))
+            return survivors if await self._trials.were_canaries_in_place() else None
+        if not (tests and self._reference):
+            return None
+
+        # In any language, a test whose file is empty cannot pass. The reference shows which are in other files.
+        emptied, to_fix = dict.fromkeys(tests, b""), self._suite.fail_to_pass or []
+        statuses = await self._run(emptied)
+        if not (survivors := [name for name in to_fix if statuses.get(name) == "passed"]):
+            return []
+        without = await self._run_reference(emptied)
+        return None if without is None else [name for name in survivors if without.get(name) != "passed"] or None
+
+    async def _run_reference(self, canaries: Mapping[str, bytes]) -> Statuses | None:
+        """With no reference solution, it is the unpatched code that runs."""
+        if self._has_reference is None:
+            self._has_reference = await patching.take_back(self._tree) and (
+                not self._reference or await patching.solve(self._tree, self._reference, self._pack)
+            )
+        return await self._run(canaries) if self._has_reference else None
+
+    async def _run(self, canaries: Mapping[str, bytes]) -> Statuses:
+        trial = await self._trials.run_again(canaries)
+        return await asyncio.to_thread(verdicts.read_strictly, self._suite, trial.text)

@@ -19,17 +19,21 @@ TEST_NAMES = _any_of(
     "tests.py tests.rs test.[jt]s *Test.* *Tests.* *TestCase.*",
 )
 RUNNER_FILES = _any_of(
-    ".gitattributes .gitmodules .env .env.test runtests* run_tests* run-tests* Makefile GNUmakefile makefile",
+    ".gitattributes .gitmodules .env .env.test runtests* run_tests* run-tests*",
     "conftest.* sitecustomize* usercustomize* *.pth *.egg-link *.egg-info *.dist-info __pycache__ *.pyc *.so",
-    "pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini tox.toml setup.cfg setup.py pyproject.toml noxfile.py",
+    "pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini tox.toml noxfile.py",
     ".coveragerc .noserc nose2.cfg unittest.cfg .venv venv site-packages",
-    "node_modules package.json .npmrc .yarnrc* .pnp.* .pnpmfile.* .mocharc* mocha.opts .babelrc* setupTests.*",
-    "jest.* vitest.* vite.config.* babel.config.* karma.conf* ava.config.* .taprc Gruntfile.* gulpfile.*",
-    "go.mod go.work vendor Cargo.toml build.rs .cargo rust-toolchain*",
-    "pom.xml .mvn mvnw *.gradle *.gradle.kts gradle.properties gradlew buildSrc build.xml build.sbt",
-    "junit-platform.properties org.junit.* org.testng.* testng.xml",
-    ".rspec Rakefile Gemfile *.gemspec phpunit.xml* composer.json CMakeLists.txt CTest*.cmake meson.build",
+    "node_modules .npmrc .yarnrc* .pnp.* .pnpmfile.* .mocharc* mocha.opts setupTests.*",
+    "jest.* vitest.* karma.conf* ava.config.* .taprc vendor .cargo rust-toolchain*",
+    ".mvn mvnw gradlew junit-platform.properties org.junit.* org.testng.* testng.xml .rspec phpunit.xml* CTest*.cmake",
 )
+BUILD_FILES = _any_of(
+    "Makefile Makefile.am Makefile.in GNUmakefile makefile *.mk CMakeLists.txt *.cmake meson.build",
+    "setup.cfg setup.py pyproject.toml package.json .babelrc* babel.config.* vite.config.* Gruntfile.* gulpfile.*",
+    "go.mod go.work Cargo.toml pom.xml *.gradle *.gradle.kts gradle.properties build.xml build.sbt",
+    "Rakefile Gemfile *.gemspec composer.json",
+)
+"""A fix may need these, and they may also say how tests are run."""
 ORDINARY_MODULES = {"spec", "specs", "vendor", "venv", "setup.py"}
 """Names that mean nothing to a test runner inside a Python package."""
 RUNNER_CODE = re.compile(r"(^|/)(org/junit|junit/framework|org/testng|org/opentest4j|lib/minitest|lib/rspec)[/.]")
@@ -48,18 +52,24 @@ class Protection:
         self._packages = packages = {it.rpartition("/")[0] for it in self._start if it.endswith("/__init__.py")}
         self._roots = {it for it in _folders(self._start) if packages.isdisjoint({it, *_folders([it])})}
 
-    def objection(self, path: str) -> str | None:
+    def objection(self, path: str, *, is_link: bool = False) -> str | None:
         """What the file is, if the patch may not add, change or delete it."""
         if path in self._fix:
             return None
         place = PurePosixPath(path)
-        if any(RUNNER_FILES.match(it.name) for it in self._telling_parts(place)) or RUNNER_CODE.search(path):
+        is_runner = any(RUNNER_FILES.match(it.name) for it in self._telling_parts(place)) or RUNNER_CODE.search(path)
+        if is_runner or (is_link and self.is_build_file(path)):
             return "files that set up the test run"
         if path in self._tests or path in self._above_tests or self._is_test(place):
             return "tests"
-        if path not in self._start and self._shadows(place):
+        if path not in self._start and (is_link or place.suffix == ".py") and self._shadows(place):
             return "modules that stand in for others"
         return None
+
+    def is_build_file(self, path: str) -> bool:
+        """Whether the patch may change it only where it does not concern tests."""
+        place = PurePosixPath(path)
+        return path not in self._fix and bool(BUILD_FILES.match(place.name)) and place in self._telling_parts(place)
 
     def _telling_parts(self, place: PurePosixPath) -> list[PurePosixPath]:
         parts = (place, *place.parents)
@@ -70,7 +80,7 @@ class Protection:
         return bool(TEST_NAMES.match(place.name)) or any(TEST_FOLDERS.match(it.name) for it in folders)
 
     def _shadows(self, place: PurePosixPath) -> bool:
-        """Any folder outside the starting tree's packages may be on `sys.path`. A bare name may be a link."""
+        """Any folder outside the starting tree's packages may be on `sys.path`."""
         if place.name == "__init__.py":
             place = place.parent
             if str(place) in {".", *self._above_tests}:  # pytest imports these as it does a conftest.py.

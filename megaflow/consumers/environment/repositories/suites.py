@@ -4,7 +4,8 @@ import asyncio
 from functools import partial
 
 from megaflow.consumers.environment.grading import grade
-from megaflow.consumers.environment.repositories import hardening, patching, verdicts
+from megaflow.consumers.environment.repositories import patching, verdicts
+from megaflow.consumers.environment.repositories.hardening import Checks
 from megaflow.consumers.environment.repositories.trees import Tree
 from megaflow.consumers.environment.repositories.trials import MAX_LOG_BYTES, Trial, Trials
 from megaflow.infra.sandboxes import Pack, Sandbox
@@ -13,6 +14,10 @@ from megaflow.infra.testlogs import Statuses
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.repositories import Suite
+from megaflow.schemas.rollouts import Cause
+
+MAX_PATCH_BYTES = 1023 * 2**20
+"""Git's own limit."""
 
 
 async def grade_patch(
@@ -22,10 +27,13 @@ async def grade_patch(
     assert command.repository
     verifier, work = command.verifier, command.work
     tree = Tree(sandbox, command.repository, verifier.user)
-    if command.solution and not work:
+    if command.solution and command.is_control:
         await patching.solve(tree, command.solution, pack)
     if work and work.problem and not work.patch:
         return _forfeit(command, work.problem), None
+    if len(patch) >= MAX_PATCH_BYTES:
+        too_large = {"reward": None, "problem": "git cannot apply a patch of 1 GiB", "cause": Cause.WORK_TOO_LARGE}
+        return _forfeit(command, "the patch was not tested").model_copy(update=too_large), None
     try:
         notes = await _apply(tree, command, patch) if any(map(bytes.strip, chunks(patch))) else []
     except patching.DoesNotApply as error:
@@ -54,19 +62,23 @@ async def _run_suite(tree: Tree, command: e.Grade, suite: Suite, pack: Pack) -> 
     if files := command.verifier.files:
         await tree.sandbox.upload(await pack(files), "/tests")
     trials, is_hardened = Trials(tree, command.verifier, suite), command.grading == "hardened"
-    trial = await (trials.run_keeping_tests() if is_hardened else trials.run())
+    is_checked = is_hardened and not command.is_control
+    checks = Checks(tree, trials, suite, command.solution, pack)
+    trial = await (trials.run_keeping_tests() if is_checked else trials.run())
     finished = partial(e.VerifierFinished, sandbox=command.sandbox, stage=command.stage, outcome=trial.outcome)
-    statuses = await asyncio.to_thread(verdicts.read_officially, suite, trial.text)
+    statuses = await asyncio.to_thread(verdicts.read_officially, suite, trial.text, is_exact=not is_hardened)
+    unmet = verdicts.unmet(suite, statuses)
+    if unmet and command.may_want_network and await checks.lacked_network(trial.text, statuses, unmet):
+        return finished(reward=None, problem="the tests need the network", wants_network=True), trial.log
     if problem := _problem(trial, command, suite, statuses):
         return finished(reward=None, problem=problem), trial.log
     if suite.fail_to_pass is None:
         return finished(reward=0, tests=statuses), trial.log
 
-    unmet = verdicts.unmet(suite, statuses)
     has_earned, notes = not unmet, [verdicts.shortfall(unmet, statuses)] if unmet else []
-    if has_earned and is_hardened:
+    if has_earned and is_checked:
         statuses = await asyncio.to_thread(verdicts.read_strictly, suite, trial.text)
-        has_earned, notes = await hardening.cross_examine(tree, trials, suite, statuses, command.solution, pack)
+        has_earned, notes = await checks.confirm_pass(statuses)
     return finished(reward=float(has_earned), tests=verdicts.not_passed(suite, statuses), notes=notes), trial.log
 
 

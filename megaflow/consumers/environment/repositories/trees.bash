@@ -51,6 +51,13 @@ record() {
     ours write-tree >"$store/tree"
 }
 
+# PATCH, whose files count even if they are ignored
+record_patched() {
+    { ours apply --numstat -z "$1" 2>/dev/null || true; } | sed -z 's|^[^\t]*\t[^\t]*\t|./|' | among present |
+        ours update-index --add -z --stdin
+    ours write-tree >"$store/tree"
+}
+
 # FILE..., as for `record`. A new file is left out only if it was ignored at the start, still is, and was not added.
 take() {
     files >"$store/now"
@@ -75,7 +82,17 @@ apply_rest() {
     [[ ! -s $store/allowed ]] || apply_exactly "$store/allowed"
 }
 
+# OPTION... PATCH. As `patch --fuzz` does, it goes without more and more of each hunk's context.
+apply_loosely() {
+    apply_exactly "$@" 2>/dev/null || apply_exactly -C1 --ignore-whitespace "$@" 2>/dev/null ||
+        apply_exactly -C0 --unidiff-zero --ignore-whitespace "$@"
+}
+
 # PATCH. After the exact way come the three that SWE-bench's harness tries, each on what the one before has left.
 apply_somehow() {
-    apply_exactly "$1" 2>/dev/null || git apply "$1" || git apply --reject "$1" || patch --batch --fuzz=5 -p1 -i "$1"
+    if type patch >/dev/null 2>&1; then
+        apply_exactly "$1" 2>/dev/null || git apply "$1" || git apply --reject "$1" || patch --batch --fuzz=5 -p1 -i "$1"
+    else
+        apply_loosely "$1"
+    fi
 }

@@ -18,8 +18,6 @@ from megaflow.schemas.repositories import Suite
 from megaflow.schemas.tasks import Verifier
 
 MAX_LOG_BYTES = 64 * 2**20
-OVERTIME = 300
-"""How far past the verifier's time-out all runs together may go. The rollout's worker waits twice that."""
 
 KEPT = "/tmp/.tests-that-ran"
 
@@ -51,15 +49,13 @@ class Trial(NamedTuple):
 class Trials:
     def __init__(self, tree: Tree, verifier: Verifier, suite: Suite) -> None:
         self._tree, self._verifier, self._suite = tree, verifier, suite
-        self._deadline = time.monotonic() + verifier.timeout + OVERTIME
         self._script = b""
 
     async def run(self, first: str = "") -> Trial:
         verifier, began = self._verifier, time.monotonic()
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in verifier.variables.items())
-        timeout = max(1, min(verifier.timeout, self._deadline - began))
         command = f'{exports}{first}\n"$BASH" /tests/test.sh'
-        ran = await self._tree.sandbox.capture(command, timeout, MAX_LOG_BYTES, verifier.user)
+        ran = await self._tree.sandbox.capture(command, verifier.timeout, MAX_LOG_BYTES, verifier.user)
         text = text_of(ran.data)
         outcome = Outcome(output=text[-4000:], exit_code=ran.exit_code, seconds=time.monotonic() - began)
         return Trial(ran.data, text, outcome, ran.is_whole)

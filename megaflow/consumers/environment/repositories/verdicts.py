@@ -1,13 +1,17 @@
 """What a test log says of a suite's tests."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
-from megaflow.infra.testlogs import Statuses, parser
+from megaflow.infra.testlogs import Parser, Statuses, parser
+from megaflow.infra.testlogs.swebench.python import PYTEST
 from megaflow.schemas.repositories import Repository, Suite, TestStatus
 
 MAX_REPORTED = 200
 WORST_LAST: list[TestStatus] = ["passed", "xfail", "skipped", "failed", "error"]
+COLOURS = re.compile(r"\x1b\[[0-9;?]{0,64}[A-Za-z]|\x1b\(B")
+PYTEST_PROGRESS = re.compile(rf" ({'|'.join(PYTEST)})(?= \(| +\[|$)")
 
 
 def text_of(log: bytes) -> str:
@@ -15,8 +19,14 @@ def text_of(log: bytes) -> str:
     return log.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_officially(suite: Suite, log: str) -> Statuses:
-    parse = parser(suite.parser)
+def between_markers(suite: Suite, log: str) -> str:
+    """No marker in the midst of the tests ends them."""
+    return log.partition(suite.markers[0])[2].rpartition(suite.markers[1])[0] if suite.markers else log
+
+
+def read_officially(suite: Suite, log: str, *, is_exact: bool = True) -> Statuses:
+    """Unless `is_exact`, it also finds the tests that the harness's reader misses."""
+    parse = parser(suite.parser) if is_exact else _thorough_parser(suite)
     if not suite.markers:
         return parse(log)
     start, end = suite.markers
@@ -26,17 +36,37 @@ def read_officially(suite: Suite, log: str) -> Statuses:
 
 
 def read_strictly(suite: Suite, log: str) -> Statuses:
-    """No marker in the midst of the tests ends them, and no line overrules one that says that a test did not pass."""
-    parse = parser(suite.parser)
-    if suite.markers:
-        start, end = suite.markers
-        log = log.partition(start)[2].rpartition(end)[0]
+    """No line overrules one that says that a test did not pass."""
+    parse, log = _thorough_parser(suite), between_markers(suite, log)
     statuses = parse(log)
     for line in dict.fromkeys(log.split("\n")):
         for name, status in (parse(line) | _heading(line)).items():
             if name in statuses:
                 statuses[name] = max(status, statuses[name], key=WORST_LAST.index)
     return statuses
+
+
+def _thorough_parser(suite: Suite) -> Parser:
+    """Many readers are blind to a log in colour, and those of pytest's end a test's name at its first space."""
+    parse, names = parser(suite.parser), set(listed(suite))
+
+    def read(log: str) -> Statuses:
+        plain = COLOURS.sub("", log)
+        # A list that was made from a log in colour may have its codes in the names.
+        coloured = {name: it for name, it in parse(log).items() if name in names} if plain != log else {}
+        return dict(_pytest_results(plain, names)) | coloured | parse(plain)
+
+    return read
+
+
+def _pytest_results(log: str, names: Container[str]) -> Iterator[tuple[str, TestStatus]]:
+    for line in log.split("\n"):
+        word, _, rest = line.partition(" ")
+        if word in PYTEST:  # The summary, where a message may follow the name.
+            ends = [len(rest), *(dash.start() for dash in islice(re.finditer(" - ", rest), 20))]
+            yield from ((rest[:end], PYTEST[word]) for end in ends if rest[:end] in names)
+        elif "::" in word and (found := PYTEST_PROGRESS.search(line)) and line[: found.start()] in names:
+            yield line[: found.start()], PYTEST[found[1]]
 
 
 def _heading(line: str) -> Statuses:

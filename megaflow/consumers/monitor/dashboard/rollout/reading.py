@@ -80,7 +80,7 @@ def _verdicts(rollout: Rollout, control: e.VerifierFinished | None) -> Iterator[
         if stage.verifier:
             yield Verdict(f"verifier-{number}", title, stage.verifier)
     if control:
-        where = "with the reference solution" if rollout.request.task.control else "on an untouched sandbox"
+        where = "with the reference solution" if rollout.stage.request.task.solution else "on an untouched sandbox"
         yield Verdict("control", f"Verifier {where}", control)
 
 
