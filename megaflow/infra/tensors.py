@@ -1,10 +1,12 @@
 """The safetensors files of a Hugging Face model folder, read and added to without torch."""
 
+import hashlib
 import json
 import math
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -62,6 +64,24 @@ def shards_of(folder: Path) -> list[str]:
 def shapes_of(folder: Path) -> dict[str, list[int]]:
     """Raises `BadInput` for a file that is cut or corrupt."""
     return {name: tensor.shape for shard in shards_of(folder) for name, tensor in _read(folder / shard)[0].items()}
+
+
+def digest_of(folder: Path) -> str:
+    """The same for the same tensors, however they are laid out in files, and after `add_tied_head`."""
+    shards = [folder / shard for shard in shards_of(folder) if shard != HEAD_SHARD]
+    places = [
+        (name, shard, start, tensors[name]) for shard in shards for tensors, start in [_read(shard)] for name in tensors
+    ]
+    with ThreadPoolExecutor() as threads:
+        lines = sorted(threads.map(lambda place: _describe(*place), places))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _describe(name: str, shard: Path, start: int, tensor: Tensor) -> str:
+    content = hashlib.sha256()
+    for chunk in _chunks(shard, start + tensor.data_offsets[0], tensor.size):
+        content.update(chunk)
+    return json.dumps([name, tensor.dtype, tensor.shape, content.hexdigest()])
 
 
 def add_tied_head(folder: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.bus.stream import Stream
-from megaflow.consumers.model.lineage import Lineage, Lineages, announce
+from megaflow.consumers.model.lineage import Lineage, Lineages, letter_of
 from megaflow.consumers.monitor.status import workers
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, explain
@@ -20,6 +20,10 @@ MISSES = 4
 
 class Refused(MegaFlowError):
     """The gateway or an engine would not take the weights."""
+
+
+class OtherWeights(BadInput):
+    """That version, or a later one, is live with other tensors."""
 
 
 class NoGateway(MegaFlowError):
@@ -35,23 +39,27 @@ def update_of(model: str, path: str, version: int, generation: int) -> e.Weights
 
 
 def restoration(lineage: Lineage, model: str, path: str, version: int) -> e.WeightsUpdated:
-    """The same version at another path may be other weights, so that too starts a generation."""
+    """It starts a generation if any later version may have sampled rollouts that still count."""
     update, newest = update_of(model, path, version, lineage.generation), lineage.newest
-    is_going_back = newest and newest.rank >= update.rank and (newest.rank, newest.path) != (update.rank, update.path)
+    is_going_back = newest and max(newest.version, lineage.restored.get(newest.generation, 0)) > version
     return update_of(model, path, version, update.generation + 1) if is_going_back else update
 
 
-async def publish(stream: Stream, lineages: Lineages, update: e.WeightsUpdated, way_back: str) -> e.WeightsLive:
-    """`way_back` names what the caller offers for going back to a lower version."""
-    lineage, offset = lineages[update.model], lineages.position
-    live = lineage.live
-    if live and (live.rank, live.path) == (update.rank, update.path):
-        return live
-    if live and lineage.objection(update):
-        raise BadInput(f"version {live.version} of {update.model!r} is live: give a higher one, or {way_back}")
+def replacement(update: e.WeightsUpdated) -> e.WeightsUpdated:
+    """For a version that is live with other weights, which it abandons."""
+    return update.model_copy(update={"generation": update.generation + 1, "restored": max(update.version - 1, 0)})
 
-    await announce(stream, update)
-    waiting, misses = asyncio.create_task(_verdict(stream, update, offset)), 0
+
+async def publish(stream: Stream, lineages: Lineages, update: e.WeightsUpdated, way_back: str) -> e.WeightsLive:
+    """`way_back` names what the caller offers for going back. Of the live version, a gateway compares the tensors."""
+    live, offset = lineages[update.model].live, lineages.position
+    advice = f"give a higher one, or {way_back}"
+    if live and update.rank < live.rank:
+        raise BadInput(f"version {live.version} of {update.model!r} is live: {advice}")
+
+    letter = letter_of(stream, update)
+    await stream.send([letter])
+    waiting, misses = asyncio.create_task(_verdict(stream, update, letter.event.id, offset, advice)), 0
     try:
         while not (await asyncio.wait([waiting], timeout=LOOK_INTERVAL))[0]:
             is_up = any("gateway" in beat.roles for beat in (await workers(stream)).values())
@@ -63,13 +71,23 @@ async def publish(stream: Stream, lineages: Lineages, update: e.WeightsUpdated, 
         waiting.cancel()
 
 
-async def _verdict(stream: Stream, update: e.WeightsUpdated, offset: int) -> e.WeightsLive:
+async def _verdict(stream: Stream, update: e.WeightsUpdated, event_id: str, offset: int, advice: str) -> e.WeightsLive:
+    """An answer to another update of the same version says nothing of these weights."""
+    ours: set[int | None] = set()
     async with aclosing(stream.follow(CONTROL, 0, offset)) as batches:
         async for batch in batches:
-            for delivery in batch:
-                match data := delivery.data:
-                    case e.WeightsLive(model=update.model) if data.rank >= update.rank:
+            for record, event, _ in batch:
+                match data := event and event.data:
+                    case e.WeightsUpdated() if event and event.id == event_id:
+                        ours.add(record.offset)
+                    case e.WeightsLive(model=update.model) if ours & {data.update, data.confirms}:
                         return data
-                    case e.WeightsFailed(model=update.model) if data.rank == update.rank:
+                    case e.WeightsLive(model=update.model) if ours and data.rank > update.rank:
+                        return data
+                    case e.WeightsFailed(cause="stale") if data.update in ours:
+                        raise OtherWeights(
+                            f"version {update.version} of {update.model!r} is taken by other weights: {advice}"
+                        )
+                    case e.WeightsFailed() if data.update in ours:
                         raise Refused(f"version {update.version} was refused ({data.cause}): {data.detail}")
     raise AssertionError("a topic is followed for ever")

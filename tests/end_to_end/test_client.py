@@ -358,6 +358,14 @@ def test_weights_are_refused_with_the_cause_and_restored_in_a_new_generation(on_
         flow.publish_weights("policy", paths[8], version=6)
         assert (flow.weights("policy"), engine.value) == (Weights(generation=1, version=6), 8)
 
+        write_checkpoint(paths[8], 9)
+        with pytest.raises(BadInput, match="version 6 of 'policy' is taken by other weights"):
+            flow.publish_weights("policy", paths[8], version=6)
+        assert (flow.restore_weights("policy", paths[8], version=6), engine.value) == (
+            Weights(generation=2, version=6),
+            9,
+        )
+
 
 async def test_what_other_processes_can_never_serve_is_refused_before_anything_is_sent(on_each_bus, engine):
     megaflow = on_each_bus

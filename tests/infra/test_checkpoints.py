@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from megaflow.infra.blobs.s3 import S3Blobs
 from megaflow.infra.checkpoints import fetch_original, original, stage
-from megaflow.infra.tensors import HEAD, INDEX, SINGLE, add_tied_head
+from megaflow.infra.tensors import HEAD, INDEX, SINGLE, add_tied_head, digest_of
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import S3Settings
 from tests.infra.blobs.conftest import signed_in  # noqa: F401
@@ -163,3 +163,11 @@ async def test_original_weights_are_found_in_a_folder_or_the_hub_cache_if_they_a
 async def test_original_weights_in_a_folder_of_another_machine_cannot_be_fetched(tmp_path):
     with pytest.raises(BadInput, match="no model folder on this machine"):
         await fetch_original(str(tmp_path / "absent"))
+
+
+def test_a_digest_follows_the_tensors_and_not_their_files(tmp_path):
+    sharded = write(tmp_path / "sharded", sharded=True)
+    add_tied_head(sharded)
+    changed = TENSORS | {NORM: np.array([1, 1, 1, 2], np.float32)}
+
+    assert digest_of(write(tmp_path / "single")) == digest_of(sharded) != digest_of(write(tmp_path / "other", changed))

@@ -188,6 +188,8 @@ class Gateway:
 
     def _has_caught_up(self, model: str, label: Label) -> bool:
         lineage = self.lineages.get(model)
+        if lineage and label.load in lineage.revoked:
+            return False
         return label.has_caught_up(self._stream.bus.identity, lineage.live if lineage else None)
 
     async def _note(self, call: Call, answer: Answer) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from megaflow.bus.stream import Delivery, Stream
+from megaflow.bus.stream import Delivery, Letter, Stream
 from megaflow.schemas import events as e
 from megaflow.schemas.topics import CONTROL
 from megaflow.schemas.weights import Weights
@@ -20,6 +20,10 @@ class Lineage:
     """Updates that have no answer yet, by offset."""
     restored: dict[int, int] = field(default_factory=dict)
     """For each generation, the version that it went on from."""
+    revoked: set[str] = field(default_factory=set)
+    """Loads that were taken over. A gateway that had frozen in one may yet write its label."""
+    is_overwritten: bool = False
+    """Such a gateway wrote an older `weights.live` last, and that is the one that compaction would keep."""
     _seen: set[tuple[str, tuple[int, int]]] = field(default_factory=set)
 
     @property
@@ -34,7 +38,7 @@ class Lineage:
 
     def apply(self, data: e.Payload, offset: int, event_id: str = "") -> None:
         match data:
-            case e.WeightsUpdated() if not self._is_repeat(data, event_id):
+            case e.WeightsUpdated() if not (event_id and (event_id, data.rank) in self._seen):
                 self._seen.add((event_id, data.rank))
                 self.pending[offset] = data
                 if data.generation > (self.live.generation if self.live else 0):
@@ -42,26 +46,18 @@ class Lineage:
                     self.restored[data.generation] = min(start, self.restored.get(data.generation, start))
             case e.WeightsFailed():
                 self.pending.pop(data.update, None)
-            case e.WeightsLive() if not self.live or data.rank > self.live.rank:
-                self.live = data
-                self.restored |= data.branches
-                self.pending = {at: it for at, it in self.pending.items() if it.rank > data.rank}
-
-    def _is_repeat(self, update: e.WeightsUpdated, event_id: str) -> bool:
-        """A failed update may be published anew once its files are mended, so there only the id can tell."""
-        known = [*self.pending.values(), *filter(None, [self.live])]
-        if any((it.rank, it.path) == (update.rank, update.path) for it in known):
-            return True
-        return bool(event_id) and (event_id, update.rank) in self._seen
-
-    def objection(self, update: e.WeightsUpdated) -> str | None:
-        live = self.live
-        if live is None or update.rank > live.rank:
-            return None
-        return (
-            f"version {live.version} of generation {live.generation} is live: "
-            "publish a higher version, or go back in a higher generation"
-        )
+            case e.WeightsRevoked():
+                self.revoked.add(data.load)
+            case e.WeightsLive():
+                live = self.live
+                self.is_overwritten = bool(live and data.rank <= live.rank and data.update != live.update)
+                if not self.is_overwritten:
+                    self.live = data
+                    self.restored |= data.branches
+                    answered = data.update, data.confirms
+                    self.pending = {
+                        at: it for at, it in self.pending.items() if it.rank >= data.rank and at not in answered
+                    }
 
     def is_abandoned(self, weights: Weights) -> bool:
         """Whether the trainer has since gone back to a checkpoint from before these."""
@@ -102,14 +98,18 @@ class Lineages(defaultdict[str, Lineage]):
         record, event, _ = delivery
         self.position = record.offset + 1
         self._overhear(delivery)
-        if event and isinstance(event.data, e.WeightsUpdated | e.WeightsFailed | e.WeightsLive):
+        if event and isinstance(event.data, e.WeightsUpdated | e.WeightsFailed | e.WeightsLive | e.WeightsRevoked):
             self[event.data.model].apply(event.data, record.offset, event.id)
 
 
-async def announce(
-    stream: Stream, data: e.WeightsUpdated | e.WeightsLoaded | e.WeightsLive | e.WeightsFailed, replica: str = ""
-) -> int:
+News = e.WeightsUpdated | e.WeightsLoaded | e.WeightsLive | e.WeightsFailed | e.WeightsRevoked
+
+
+def letter_of(stream: Stream, data: News, replica: str = "") -> Letter:
     """The key is what compaction keeps one of."""
-    key = "/".join(filter(None, [data.type, data.model, replica]))
-    (offset,) = await stream.send([stream.letter(CONTROL, data.model, data, key=key)])
+    return stream.letter(CONTROL, data.model, data, key="/".join(filter(None, [data.type, data.model, replica])))
+
+
+async def announce(stream: Stream, data: News, replica: str = "") -> int:
+    (offset,) = await stream.send([letter_of(stream, data, replica)])
     return offset

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from pathlib import Path
 from statistics import fmean
 
@@ -17,8 +18,14 @@ AGREEMENT = 0.25
 """How far replicas' logprobs for the same weights may be apart. Half precision moves unlikely tokens' the most."""
 
 
-async def load(replica: Replica, folder: Path, label: Label, probe: Probe | None, is_shared: bool) -> Probe:
-    """Return what other replicas must make of these weights. After a failure its label keeps it from serving."""
+async def load(
+    replica: Replica, folder: Path, links: Path, label: Label, probe: Probe | None, is_shared: bool
+) -> Probe:
+    """Return what other replicas must make of these weights. After a failure its label keeps it from serving.
+
+    An engine obeys any load, even one that a frozen gateway sends long after it lost the lead. So each load names a
+    link of its own in `links`, and points all earlier ones at it: a late load then brings the weights on the label.
+    """
     engine, before = replica.controls, replica.label
     assert engine and before
 
@@ -32,8 +39,12 @@ async def load(replica: Replica, folder: Path, label: Label, probe: Probe | None
 
     loading = label.model_copy(update={"state": "loading"})
     await replica.relabel(loading)
-    await _hold(replica, loading)
-    await engine.load(folder)
+    link = links / label.load
+    await _point([link], folder)
+    earlier = await asyncio.to_thread(lambda: [it for it in links.glob("[!.]*") if it != link])
+    await _hold(replica, loading)  # Only now is it sure that those are earlier.
+    await _point(earlier, link)
+    await engine.load(link)
     await engine.reset_cache()
     await engine.resume()
 
@@ -41,6 +52,20 @@ async def load(replica: Replica, folder: Path, label: Label, probe: Probe | None
     await _hold(replica, loading)
     await replica.relabel(label)
     return measured
+
+
+async def _point(links: list[Path], target: Path) -> None:
+    def point(link: Path) -> None:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        draft = link.with_name(f".{link.name}-{target.name}")
+        draft.symlink_to(os.path.relpath(target, link.parent))
+        draft.replace(link)
+
+    try:
+        for link in links:
+            await asyncio.to_thread(point, link)
+    except OSError as error:
+        raise ModelError(Cause.MODEL_REJECTED, f"cannot make a symbolic link in weights_dir: {error}") from None
 
 
 async def _hold(replica: Replica, label: Label) -> None:

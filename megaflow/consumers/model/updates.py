@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import shutil
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
@@ -12,23 +11,25 @@ import structlog
 
 from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Stream
+from megaflow.consumers.model.copies import Copies, folder_of
 from megaflow.consumers.model.gateway import Gateway
 from megaflow.consumers.model.labels import Label
 from megaflow.consumers.model.lineage import announce
 from megaflow.consumers.model.loading import load
 from megaflow.consumers.model.pool import POLL
 from megaflow.consumers.model.replicas import Replica
-from megaflow.infra import checkpoints
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, Outage
-from megaflow.schemas.rollouts import MISCONFIGURED, Cause, digest
+from megaflow.schemas.rollouts import MISCONFIGURED, Cause
 from megaflow.schemas.topics import CONTROL, GATEWAYS
 from megaflow.schemas.weights import Probe, Weights
 
 RETRY = 10.0
 """Seconds between tries at a replica that could not load what the others serve."""
+
+WAYS_ON = "publish a higher version, or go back in a higher generation"
 
 Remote = Callable[[str], AbstractAsyncContextManager[Blobs]]
 
@@ -78,17 +79,18 @@ class Keeper:
         self._model = model
         self._lineage = self._gateway.lineages[model]
         self._deployment = self._stream.bus.identity
-        self._folder = updates.folder / digest([self._deployment, model])
+        self._copies = Copies(folder_of(updates.folder, self._deployment, model), updates.remote)
         self._retry_at: dict[Replica, float] = {}
         self._looks: dict[Replica, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         structlog.contextvars.bind_contextvars(model=self._model)
-        # Offsets repeat when topics are made anew, so an earlier leader's copy of a pending update may be another's.
-        await asyncio.to_thread(self._tidy, [])
+        await self._remove_old_copies(pending=[])
         try:
             while True:
                 changed = self._gateway.lineages.changed
+                if self._lineage.is_overwritten and self._lineage.live:
+                    await self._gateway.lineages.reach(await announce(self._stream, self._lineage.live))
                 if pending := self._lineage.pending:
                     await self._answer(*max(pending.items(), key=lambda it: (it[1].rank, -it[0])))
                 with suppress(ModelError, Refusal):
@@ -112,22 +114,27 @@ class Keeper:
             verdict = e.WeightsFailed(**self._subject(update), update=offset, cause=cause, detail=str(error)[:2000])
         if verdict:
             await self._gateway.lineages.reach(await announce(self._stream, verdict))
-            await asyncio.to_thread(self._tidy, list(self._lineage.pending))
+            await self._remove_old_copies(list(self._lineage.pending))
 
     async def _roll_out(self, offset: int, update: e.WeightsUpdated) -> e.WeightsLive | None:
         """The first replica tries the checkpoint. If a later one then fails, the fault is that replica's."""
-        if objection := self._lineage.objection(update):
-            raise Refusal("stale", objection)
+        live = self._lineage.live
+        if live and update.rank < live.rank:
+            raise Refusal("stale", f"version {live.version} of generation {live.generation} is live: {WAYS_ON}")
         replicas = await self._replicas()
         if not replicas:
             return None
-        folder = await self._stage(offset, update, replicas[0])
+        copy = await self._copies.of_update(offset, update, live, _initial(replicas[0]))
+        if live and update.rank == live.rank:
+            if copy.digest != (live.digest or (await self._copies.of_live(live, _initial(replicas[0]))).digest):
+                raise Refusal("stale", f"version {live.version} is live with other weights: {WAYS_ON}")
+            return live.model_copy(update={"confirms": offset, "path": update.path, "run": update.run or live.run})
 
         probe = update.probe
         serving: list[Replica] = []
         for replica in sorted(replicas, key=lambda it: (self._is_fit(it), it.url)):
             try:
-                probe = await self._load(replica, folder, update, offset, probe)
+                probe = await self._load(replica, copy.folder, update, offset, probe)
                 serving.append(replica)
             except ModelError as error:
                 label = replica.label
@@ -139,7 +146,7 @@ class Keeper:
 
         branches = {it: start for it, start in self._lineage.restored.items() if it <= update.generation}
         log.info("weights are live", generation=update.generation, version=update.version, replicas=len(serving))
-        fields = dict(update) | {"probe": probe}
+        fields = dict(update) | {"probe": probe, "digest": copy.digest}
         return e.WeightsLive(**fields, update=offset, branches=branches, replicas=[it.url for it in serving])
 
     async def _catch_up(self) -> None:
@@ -150,10 +157,11 @@ class Keeper:
                 continue
             try:
                 if live := self._lineage.live:
-                    folder = await self._stage(live.update, live, replica)
-                    await self._load(replica, folder, live, live.update, live.probe)
+                    copy = await self._copies.of_live(live, _initial(replica))
+                    await self._load(replica, copy.folder, live, live.update, live.probe)
                 elif replica.label and replica.label.deployment == self._deployment:
-                    await self._load(replica, await self._stage_original(replica), Weights(version=0), None, None)
+                    copy = await self._copies.of_initial(_initial(replica))
+                    await self._load(replica, copy.folder, Weights(version=0), None, None)
             except MegaFlowError as error:
                 self._put_off(replica, error)
 
@@ -191,42 +199,29 @@ class Keeper:
             update=update,
         )
         clock = asyncio.get_running_loop().time
-        began = clock()
+        began, before, links = clock(), replica.label, self._copies.links_for(replica.url)
+        assert before
+        if before.state == "loading" and before.load not in self._lineage.revoked:
+            revoked = e.WeightsRevoked(model=self._model, load=before.load)
+            await self._gateway.lineages.reach(await announce(self._stream, revoked, replica.url))
         try:
             async with asyncio.timeout(2 * self._updates.timeout):  # The last call, and then the load.
-                probe = await load(replica, folder, label, probe, is_shared=self._gateway.gateways() > 1)
+                probe = await load(replica, folder, links, label, probe, is_shared=self._gateway.gateways() > 1)
         except TimeoutError:
             raise ModelError(Cause.MODEL_UNAVAILABLE, f"{replica.url} did not finish loading") from None
+        if before.load not in self._lineage.revoked:  # That load had ended, so it cannot come late.
+            await asyncio.to_thread(_remove_link, links, before.load)
         loaded = e.WeightsLoaded(**self._subject(weights), replica=replica.url, seconds=round(clock() - began, 3))
         await announce(self._stream, loaded, replica.url)
         return probe
 
-    async def _stage(self, offset: int, update: e.WeightsUpdated | e.WeightsLive, replica: Replica) -> Path:
-        """A copy of our own, because trainers overwrite and delete checkpoints that a replica may yet need."""
-        folder, live = self._folder / str(offset), self._lineage.live
-        if not folder.exists():
-            assert replica.inspection
-            like = self._folder / str(live.update) if live else await checkpoints.original(replica.inspection.source)
-            await checkpoints.stage(update.path, folder, self._updates.remote, like if like and like.exists() else None)
-        return folder
-
-    async def _stage_original(self, replica: Replica) -> Path:
-        assert replica.inspection
-        folder = self._folder / "original"
-        source = await checkpoints.fetch_original(replica.inspection.source)
-        await checkpoints.stage(str(source), folder, self._updates.remote)
-        return folder
-
-    def _tidy(self, pending: list[int]) -> None:
+    async def _remove_old_copies(self, pending: list[int]) -> None:
         live = self._lineage.live
-        kept = {str(offset) for offset in [*pending, *([live.update] if live else [])]}
-        for folder in self._folder.glob("*"):
-            if folder.name not in kept:
-                shutil.rmtree(folder, ignore_errors=True)
+        await self._copies.remove_old([*pending, *([live.update] if live else [])], self._gateway.lineages.position)
 
     def _is_fit(self, replica: Replica) -> bool:
         label, live = replica.label, self._lineage.live
-        if label is None or label.state != "serving":
+        if label is None or label.state != "serving" or label.load in self._lineage.revoked:
             return False
         if label.deployment == self._deployment and label.update is not None:
             is_live = live and label.weights and (label.update, label.weights.rank) == (live.update, live.rank)
@@ -239,3 +234,15 @@ class Keeper:
 
     def _subject(self, weights: Weights) -> dict[str, Any]:
         return {"model": self._model, "generation": weights.generation, "version": weights.version}
+
+
+def _initial(replica: Replica) -> str:
+    assert replica.inspection
+    return replica.inspection.source
+
+
+def _remove_link(links: Path, name: str) -> None:
+    """The name is an engine's text, so it is only compared."""
+    for link in links.glob("*"):
+        if link.name == name:
+            link.unlink(missing_ok=True)

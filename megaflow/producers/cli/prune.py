@@ -1,16 +1,20 @@
 """`prune` chooses the finished runs to delete, and says which had to stay."""
 
+import asyncio
+import shutil
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from megaflow.consumers.model.copies import folder_of
+from megaflow.consumers.model.lineage import Lineages
 from megaflow.consumers.monitor.index_file import delete_index
 from megaflow.producers import pruning
 from megaflow.producers.cli.lookup import pruned, unknown
 from megaflow.producers.cli.terminal import say, tell
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.settings import Settings
-from megaflow.wiring.deployment import connect, delete_log, every_log, open_blobs, shared_log
+from megaflow.wiring.deployment import Deployment, connect, delete_log, every_log, open_blobs, shared_log
 from megaflow.wiring.monitor import index_folder
 
 MAX_DAYS = 36_500
@@ -66,6 +70,7 @@ async def _prune_log(settings: Settings, own_log: Path | None, chosen: set[str],
                 for run in gone:
                     await pruning.retire(deployment.blobs, run, results)
                 await pruning.delete_blobs_of_log(deployment, survey)
+                await _delete_weights(settings, deployment)
                 delete_index(index_folder(settings), identity)
                 delete_log(own_log)  # Last, since a repeat finds all the rest through it.
     except MegaFlowError as error:
@@ -76,3 +81,11 @@ async def _prune_log(settings: Settings, own_log: Path | None, chosen: set[str],
     for run in sorted(chosen - gone):
         tell(f"kept {run}: a run that stays is ahead of it in a queue, or it still holds a slot")
     return gone
+
+
+async def _delete_weights(settings: Settings, deployment: Deployment) -> None:
+    """The gateway's copy of what was last published to this log."""
+    lineages, root = Lineages(deployment.stream), settings.weights_dir or settings.home / "weights"
+    await lineages.catch_up()
+    for model in lineages:
+        await asyncio.to_thread(shutil.rmtree, folder_of(root, deployment.stream.bus.identity, model), True)

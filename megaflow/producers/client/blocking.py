@@ -127,6 +127,10 @@ class BlockingFeed(Twin[Feed]):
     def stats(self) -> FeedStats:
         return self._portal.read(lambda: self._inner.stats)
 
+    @property
+    def set_aside(self) -> dict[str, str]:
+        return self._portal.read(lambda: self._inner.set_aside)
+
     def __iter__(self) -> Self:
         return self
 

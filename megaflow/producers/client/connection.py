@@ -10,6 +10,8 @@ from megaflow.bus.backoff import persist
 from megaflow.consumers.model.lineage import Lineage, Lineages
 from megaflow.producers import publishing
 from megaflow.producers.batches import new_name
+from megaflow.producers.client.feed_names import FeedNames, LeasedNames, LockedNames
+from megaflow.producers.client.feed_weights import OpenFeed, Publication
 from megaflow.producers.client.lifeline import Lifeline
 from megaflow.producers.client.requester import Requester
 from megaflow.producers.client.staff import Staff
@@ -51,11 +53,17 @@ class Connection:
         self._lifeline = lifeline
         self._staff = Staff(deployment, settings, lifeline)
         self._lineages = Lineages(deployment.stream)
-        self._waiting = Waiting(deployment.stream, lifeline)
+        self.waiting = Waiting(deployment.stream, lifeline)
+        self.feeds: list[OpenFeed] = []
+        self.feed_names: FeedNames = (
+            LeasedNames(deployment.blobs, self._staff.roster) if settings.bus else LockedNames(settings.home / "feeds")
+        )
+        self.published: dict[str, Publication] = {}
+        """By model."""
 
     async def open(self) -> None:
         await self._staff.open()
-        await self._waiting.open()
+        await self.waiting.open()
         self._lifeline.spawn(self._lineages.follow())
 
     async def lineage(self, model: str) -> Lineage:
@@ -65,7 +73,7 @@ class Connection:
         await self._lifeline.guard(self._lineages.reach(end - 1))
         return self._lineages[model]
 
-    def draft_run(self, name: str | None, settings: Mapping[str, Any]) -> Requester:
+    def draft_run(self, name: str | None, settings: Mapping[str, Any], is_feed: bool = False) -> Requester:
         """It can load and refuse tasks, and the run leaves no trace until `open_run`."""
         self._lifeline.check()
         name = new_name() if name is None else name
@@ -76,22 +84,27 @@ class Connection:
             raise BadInput(f"{strange[0]} is not a setting of a run{hint}")
 
         chosen = load_settings(_flags(settings, self._flags))
-        tracker = Tracker(self.deployment, self._lifeline, self._waiting, name, chosen.queue)
-        return Requester(self.deployment, self._staff, tracker, name, chosen)
+        tracker = Tracker(self.deployment, self._lifeline, self.waiting, name, chosen.queue)
+        return Requester(self.deployment, self._staff, tracker, name, chosen, is_feed)
 
     async def open_run(self, requester: Requester) -> None:
         """Claim its name, or resume it if its recipe is the same."""
         is_new = await claim_name(self.deployment, requester.run, "name")
         await requester.agree(is_new)
         await persist(self.deployment.stream.bus.create, [Topic(topics.requests(requester.settings.queue))])
-        self._waiting.queues[requester.run] = requester.settings.queue
+        self.waiting.queues[requester.run] = requester.settings.queue
         await self._staff.prepare_for(requester.recipe)
         if not is_new:
-            await self._waiting.resume(requester.run)
+            await self.waiting.resume(requester.run)
 
     async def publish(self, update: e.WeightsUpdated) -> e.WeightsLive:
-        stream = self.deployment.stream
-        return await self._lifeline.guard(publishing.publish(stream, self._lineages, update, "call restore_weights"))
+        """Weights that are published while a feed is open are that feed's."""
+        feed = next((it for it in self.feeds if it.model == update.model), None)
+        update = update.model_copy(update={"run": update.run or (feed.run if feed else None)})
+        work = publishing.publish(self.deployment.stream, self._lineages, update, "call restore_weights")
+        live = await self._lifeline.guard(work)
+        self.published[update.model] = Publication(update.rank, feed)
+        return live
 
 
 def _flags(keywords: Mapping[str, Any], beneath: Mapping[str, Any] = {}) -> dict[str, Any]:

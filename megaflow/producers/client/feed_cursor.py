@@ -28,7 +28,11 @@ class Order:
     def __init__(self, tasks: Collection[str], seed: int) -> None:
         self.tasks = sorted(tasks)
         self.seed = seed
+        self.digest = digest(self.tasks)
         self._shuffled = lru_cache(4)(lambda epoch: sorted(tasks, key=lambda task: digest([seed, epoch, task])))
+
+    def epoch(self, epoch: int) -> list[str]:
+        return self._shuffled(epoch)
 
     def __getitem__(self, number: int) -> Place:
         epoch, index = divmod(number, len(self.tasks))
@@ -47,7 +51,7 @@ class Cursor(Data):
 
     @classmethod
     def first(cls, run: str, order: Order) -> Self:
-        return cls(run=run, tasks=digest(order.tasks), seed=order.seed, end=0, owed=[])
+        return cls(run=run, tasks=order.digest, seed=order.seed, end=0, owed=[])
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -67,8 +71,24 @@ class Cursor(Data):
             raise BadInput(f"the cursor is of the run {self.run!r}, and name is {run!r}")
         if self.seed != order.seed:
             raise BadInput(f"the cursor is of seed {self.seed}, and seed is {order.seed}")
-        if self.tasks != digest(order.tasks):
-            raise BadInput(f"the cursor is of other tasks than these {len(order.tasks)}: give the same ones")
+
+    def moved(self, before: Order, now: Order) -> Self:
+        """The same place among other tasks. Those that are new join in the epoch that is under way."""
+        if not self.end:
+            return self.first(self.run, now)
+        epoch, last = divmod(self.end - 1, len(before.tasks))
+        owed: dict[int, set[str]] = {epoch: set(now.tasks) - set(before.tasks)}
+        for number in self.owed:
+            owed.setdefault(number // len(before.tasks), set()).add(before[number].task)
+
+        reached, size = set(before.epoch(epoch)[: last + 1]), len(now.tasks)
+        end = epoch * size + max(
+            (index + 1 for index, task in enumerate(now.epoch(epoch)) if task in reached), default=0
+        )
+        numbers = (
+            it * size + index for it in sorted(owed) for index, task in enumerate(now.epoch(it)) if task in owed[it]
+        )
+        return self.model_copy(update={"tasks": now.digest, "end": end, "owed": [it for it in numbers if it < end]})
 
     def covers(self, number: int) -> bool:
         return number < self.end and number not in self.owed

@@ -11,13 +11,21 @@ from pydantic import Field, model_validator
 
 from megaflow.consumers.model.lineage import Lineage
 from megaflow.producers.client.feed_cursor import Cursor, Order, Place
+from megaflow.producers.client.feed_weights import CHOICES, StartFrom
 from megaflow.producers.client.groups import Group, Rollout
 from megaflow.schemas.base import Count, Section
 from megaflow.schemas.errors import BadInput, MegaFlowError
+from megaflow.schemas.rollouts import OF_ONE_TASK, Cause
 from megaflow.schemas.weights import Weights
 
 REPLACEMENTS = 2
 MAX_IN_FLIGHT = 200_000
+TASK_CAUSES = OF_ONE_TASK | {Cause.SANDBOX_UNUSABLE, Cause.MODEL_REJECTED, Cause.AGENT_CRASHED}
+"""Those with which every rollout of one task may fail while the other tasks are well."""
+TASK_FAILURES = 6
+"""A task is set aside when a whole group of it has failed, and at least so many of its rollouts in a row."""
+TASKS_IN_A_ROW = 10
+"""So many tasks set aside, with nothing graded between, show a fault that is not theirs."""
 
 
 class Options(Section):
@@ -34,6 +42,7 @@ class Options(Section):
     on_failure: Literal["replace", "omit"] = "replace"
     epochs: Count | None = None
     seed: int = 0
+    start_from: StartFrom | None = None
 
     @property
     def width(self) -> int:
@@ -109,6 +118,7 @@ class Plan:
 
     It needs no memory but the cursor: a restored one asks for the same tries in the same order, and so is given the
     results that the run holds. `earlier` are the tries that the run knows, and `unfinished` those with no result yet.
+    `outdated` are those of a task that has changed since.
     """
 
     def __init__(
@@ -119,14 +129,20 @@ class Plan:
         lineage: Lineage,
         earlier: Collection[Try] = (),
         unfinished: Iterable[Try] = (),
+        outdated: Collection[Try] = (),
     ) -> None:
         self.cursor = cursor
         self.stats = FeedStats()
+        self.set_aside: dict[str, str] = {}
+        """The last error of each task that is no longer sampled."""
         self._options = options
         self._order = order
         self._lineage = lineage
         self._earlier = earlier
+        self._outdated = outdated
         self._strays = set(unfinished)
+        self._task_failures: Counter[str] = Counter()
+        self._aside_in_a_row = 0
         numbers, epochs = chain(cursor.owed, count(cursor.end)), options.epochs
         self._numbers = takewhile(lambda number: not epochs or number < epochs * len(order.tasks), numbers)
         self._open: dict[Place, _Open] = {}
@@ -144,7 +160,7 @@ class Plan:
     def has_answer(self) -> bool:
         """Whether `take` would end the wait."""
         ready = sum(group.is_ready for group in self._open.values())
-        return ready >= min(self._options.groups, len(self._open)) or self._wasted() >= self._options.patience
+        return ready >= min(self._options.groups, len(self._open)) or self._has_given_up()
 
     def ask(self) -> None:
         """The trainer waits for a batch."""
@@ -172,20 +188,26 @@ class Plan:
                 self._stop(group, [running], "stale")
                 self._settle(group)
 
-    def ended(self, ended: Try, rollout: Rollout) -> None:
+    def ended(self, ended: Try, rollout: Rollout, cause: str | None = None) -> None:
         self._strays.discard(ended)
         if not (group := self._waiting_for(ended)):
             return
         del group.running[ended.sample]
         self._sampled_by.pop(ended, None)
-        fault = self._fault(rollout)
+        fault, task = self._fault(rollout), ended.place.task
+        if rollout.reward is not None:
+            self._task_failures.pop(task, None)
+            self._aside_in_a_row = 0
         if not fault and not self._is_stale(rollout.weights):
             group.graded[ended.sample] = rollout
         elif ended not in self._earlier:  # Or a restart could never get past the trouble that ended the last start.
             self._counts["failed" if fault else "stale"] += 1
             group.failures[ended.sample] += bool(fault)
             self._last_error = fault or self._last_error
+            self._task_failures.update([task] if cause in TASK_CAUSES else [])
         self._settle(group)
+        if group.is_ready and not group.graded and self._task_failures[task] >= max(TASK_FAILURES, self._options.width):
+            self._set_aside(task)
         self._top_up()
 
     def take(self) -> list[Group] | None:
@@ -194,8 +216,9 @@ class Plan:
             return None
         ready = [group for group in self._open.values() if group.is_ready]
         is_barren = not ready and self._closed and not self.cursor.end
-        if is_barren or (len(ready) < self._options.groups and self._wasted() >= self._options.patience):
+        if is_barren or (len(ready) < self._options.groups and self._has_given_up()):
             raise self._hopeless()
+        self._refuse_foreign_weights(ready)
 
         batch = sorted(ready, key=lambda it: (-self._staleness(it), it.number))[: self._options.groups]
         self._cancel_stragglers()
@@ -226,10 +249,32 @@ class Plan:
         return orders
 
     def _top_up(self) -> None:
-        room = self._batches * (self._options.groups + self._options.extra_groups) - len(self._open)
-        for number in islice(self._numbers, max(room, 0) if self._wasted() < self._options.patience else 0):
+        most = self._batches * (self._options.groups + self._options.extra_groups)
+        while len(self._open) < most and not self._has_given_up() and (number := next(self._numbers, None)) is not None:
             group = self._open[self._order[number]] = _Open(number, self._order[number])
-            self._settle(group)
+            if group.place.task in self.set_aside:
+                self._close(group, "failed_groups")
+            else:
+                self._settle(group)
+
+    def _set_aside(self, task: str) -> None:
+        self.set_aside[task] = self._last_error
+        self._aside_in_a_row += 1
+        for group in [it for it in self._open.values() if it.place.task == task]:
+            self._stop(group, group.running.values(), "cancelled")
+            self._close(group, "failed_groups")
+
+    def _has_given_up(self) -> bool:
+        is_not_the_tasks = self._aside_in_a_row >= TASKS_IN_A_ROW or len(self.set_aside) == len(self._order.tasks)
+        return is_not_the_tasks or self._wasted() >= self._options.patience
+
+    def _refuse_foreign_weights(self, groups: Iterable[_Open]) -> None:
+        """An engine keeps what another deployment published to it, until this one publishes."""
+        if self._lineage.newest or self._options.start_from == "live":
+            return
+        for weights in (it for group in groups for rollout in group.graded.values() for it in rollout.weights):
+            if weights.rank != (0, 0):
+                raise BadInput(f"the engine serves version {weights.version} of another deployment: {CHOICES}")
 
     def _settle(self, group: _Open) -> None:
         options = self._options
@@ -249,7 +294,7 @@ class Plan:
 
     def _start(self, group: _Open, samples: list[int]) -> None:
         for sample in samples if self._batches else ():
-            while Try(group.place, sample, group.tries[sample]) in self._strays and self._has_just_gone_back():
+            while self._is_useless(Try(group.place, sample, group.tries[sample])):
                 group.tries[sample] += 1
             group.running[sample] = Try(group.place, sample, group.tries[sample])
             group.tries[sample] += 1
@@ -281,6 +326,9 @@ class Plan:
     def _waiting_for(self, running: Try) -> _Open | None:
         group = self._open.get(running.place)
         return group if group and group.running.get(running.sample) == running else None
+
+    def _is_useless(self, earlier: Try) -> bool:
+        return earlier in self._outdated or (earlier in self._strays and self._has_just_gone_back())
 
     def _may_reach(self, stray: Try) -> bool:
         group = self._open.get(stray.place)
@@ -326,6 +374,7 @@ class Plan:
             f"{counts['stale']} rollouts went stale (publish less often, or raise max_staleness)": "stale",
         }
         listed = "; ".join(cause for cause, name in causes.items() if counts[name])
+        listed += f"; set aside: {', '.join(islice(self.set_aside, TASKS_IN_A_ROW))}" if self.set_aside else ""
         return MegaFlowError(f"the feed cannot fill a batch of {self._options.groups}: {listed}")
 
 

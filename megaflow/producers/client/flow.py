@@ -46,9 +46,12 @@ class Flow:
         return _weights(await self._connection.publish(update))
 
     async def restore_weights(self, model: str, path: Source, *, version: int) -> Weights:
-        """After a restart, have these serve: in a new generation, if later ones did."""
+        """After a restart, have these serve: in a new generation, if later or other ones did."""
         update = publishing.restoration(await self._connection.lineage(model), model, os.fspath(path), version)
-        return _weights(await self._connection.publish(update))
+        try:
+            return _weights(await self._connection.publish(update))
+        except publishing.OtherWeights:
+            return _weights(await self._connection.publish(publishing.replacement(update)))
 
     async def weights(self, model: str) -> Weights:
         """Those that are live: version 0 until others are published."""

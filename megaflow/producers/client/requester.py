@@ -24,16 +24,23 @@ from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
 from megaflow.wiring.deployment import Deployment
 
+KEPT_FROM_THE_START = {"token_in", "grading"}
+"""Their defaults depend on the release and on the caller, so a resumed run keeps its own unless they are given."""
+
 
 class Requester:
     """A `Run` and a `Feed` each have one, and decide what it asks for and when."""
 
-    def __init__(self, deployment: Deployment, staff: Staff, tracker: Tracker, run: str, settings: Settings) -> None:
+    def __init__(
+        self, deployment: Deployment, staff: Staff, tracker: Tracker, run: str, settings: Settings, is_feed: bool
+    ) -> None:
         self.run = run
         self.tracker = tracker
         self.settings = settings
         self.recipe, self._agents_archives = batches.recipe_of(settings)
-        self._deployment, self._staff = deployment, staff
+        if is_feed and self.recipe.model and "token_in" not in settings.model_fields_set:
+            self.recipe = self.recipe.model_copy(update={"token_in": True})
+        self._deployment, self._staff, self._is_feed = deployment, staff, is_feed
         self._stocked: dict[str, Task] = {}
         self._stocking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -66,6 +73,8 @@ class Requester:
             stream = self._deployment.stream
             earlier = await anext(requests_of(stream, self.run, await beginning(stream, blobs, self.run)), None)
         if earlier:
+            unset = KEPT_FROM_THE_START - self.settings.model_fields_set
+            self.recipe = self.recipe.model_copy(update={name: getattr(earlier, name) for name in unset})
             before, now = (it.model_dump(include=set(Recipe.model_fields)) for it in (earlier, self.recipe))
             self._refuse_changes("; ".join(list(batches.differences(before, now))[:3]))
         if not stored:
@@ -87,11 +96,14 @@ class Requester:
         return batches.request_of(self.recipe, **fields, **place)
 
     async def _stock(self, loaded: Loaded, task: Task) -> None:
-        """A rollout's id holds only its task's name, so another task of that name would get this one's results."""
+        """A rollout's id holds only its task's name, so another task of that name would get this one's results.
+
+        A feed may take one, since it gives that task's rollouts retry numbers that were never used.
+        """
         blobs, key = self._deployment.blobs, topics.client_key(self.run, f"task-{digest(task.name)}")
         content = digest(task.model_dump(mode="json", exclude_defaults=True)).encode()
         earlier = await persist(blobs.get, key)
-        if earlier is None:
+        if earlier is None or (earlier != content and self._is_feed):
             await store_archives(blobs, loaded.archives)
             await persist(blobs.put, key, content)
         elif earlier != content:

@@ -31,12 +31,12 @@ class Staff:
         self._stream = deployment.stream
         self._settings = settings
         self._lifeline = lifeline
-        self._roster = client_roster(deployment)
+        self.roster = client_roster(deployment)
 
     async def open(self) -> None:
         may_be_up = await self._may_be_up()
-        self._lifeline.spawn(self._roster.run())
-        others = await self._lifeline.guard(roll_call(self._roster, ROLES)) if may_be_up else {}
+        self._lifeline.spawn(self.roster.run())
+        others = await self._lifeline.guard(roll_call(self.roster, ROLES)) if may_be_up else {}
         self._lifeline.spawn(self._stand_in(is_needed=not others))
         if not others:
             await self._lifeline.guard(self._arrival())
@@ -49,12 +49,12 @@ class Staff:
         """A refusal stands only once every worker has had the time to be heard."""
         self._lifeline.check()
         try:
-            refuse(at_work(self._roster, SILENT))
+            refuse(at_work(self.roster, SILENT))
         except BadInput:
             if self._is_own:
                 raise
-            await self._lifeline.guard(roll_call(self._roster, ["everyone"]))  # No such role ends it early.
-            refuse(at_work(self._roster, SILENT))
+            await self._lifeline.guard(roll_call(self.roster, ["everyone"]))  # No such role ends it early.
+            refuse(at_work(self.roster, SILENT))
 
     async def check_model(self, recipe: Recipe, needs_tokens: bool) -> None:
         await self.check(partial(refuse_model, recipe, needs_tokens))
@@ -75,7 +75,7 @@ class Staff:
 
     async def _stand_in(self, is_needed: bool) -> None:
         if not is_needed:
-            await outlast(self._roster, SILENT if self._settings.bus else LATE)
+            await outlast(self.roster, SILENT if self._settings.bus else LATE)
             if not (self._settings.gateway_url or all(map(self._settings.endpoint_of, self._models))):
                 log.warning("no worker is up any more, and rollouts wait for one: this client has no base_url")
                 return
@@ -84,5 +84,5 @@ class Staff:
         await employ(self._settings)
 
     async def _arrival(self) -> None:
-        while not at_work(self._roster):
+        while not at_work(self.roster):
             await asyncio.sleep(INTERVAL / 20)

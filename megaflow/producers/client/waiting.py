@@ -1,7 +1,7 @@
 """Who waits for which rollout, across a connection's runs, and the news that ends each wait."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import aclosing
 from functools import partial
 
@@ -27,6 +27,8 @@ class Waiting:
         self._pauses_from: dict[str, int] = {}
         self.queues: dict[str, str] = {}
         """By run."""
+        self.despite: dict[str, Collection[str]] = {}
+        """By run, the causes of a pause that its feed deals with, so that such a pause is lifted."""
 
     async def open(self) -> None:
         """A result is stored before it is announced, so what is not in the blob store comes after these offsets."""
@@ -86,7 +88,11 @@ class Waiting:
                     if isinstance(pause, e.RequestsLost):
                         for run in [run for run, queue in self.queues.items() if queue == pause.queue]:
                             self._fail(requests_lost(pause), only=run)
-                    if isinstance(pause, e.RunPaused) and delivery.record.offset >= self._pauses_from.get(pause.run, 0):
+                    elif isinstance(pause, e.RunPaused) and pause.cause in self.despite.get(pause.run, ()):
+                        await self._stream.post(topics.SLOTS, pause.run, e.RunResumed(run=pause.run))
+                    elif isinstance(pause, e.RunPaused) and delivery.record.offset >= self._pauses_from.get(
+                        pause.run, 0
+                    ):
                         reason = f"the run {pause.run!r} is paused ({pause.cause}: {pause.detail})"
                         self._pauses[pause.run] = MegaFlowError(f"{reason}: mend that, and open it again by its name")
                         self._fail(self._pauses[pause.run], only=pause.run)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from megaflow import BadInput
 from megaflow.producers.trainer.config import Config
 
-FIXED = {"model", "weights", "tasks", "seed", "samples", "temperature", "frozen_layers", "shuffle_rewards"}
+FIXED = {"model", "weights", "seed", "samples", "temperature", "frozen_layers", "shuffle_rewards"}
 """What a resumed run may not change."""
 
 
@@ -61,7 +61,7 @@ class Checkpoints:
         except (OSError, ValidationError):
             raise BadInput(f"{path} is damaged: remove its folder to resume from the checkpoint before") from None
         for name, value in state.fixed.items():
-            if getattr(self._config, name, value) != value:
+            if name in FIXED and getattr(self._config, name) != value:
                 raise BadInput(f"{name}: the run in {self._config.output} began with {value!r}: give another output")
         return state
 

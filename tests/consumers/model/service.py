@@ -88,8 +88,10 @@ class Service:
         async with asyncio.timeout(60), aclosing(self.stream.follow(CONTROL, 0, offset)) as batches:
             async for batch in batches:
                 for delivery in batch:
-                    if isinstance(delivery.data, e.WeightsLive | e.WeightsFailed) and delivery.data.update >= offset:
-                        return delivery.data
+                    data = delivery.data
+                    is_answer = isinstance(data, e.WeightsLive | e.WeightsFailed)
+                    if is_answer and (getattr(data, "confirms", None) or data.update) >= offset:
+                        return data
         raise AssertionError("a topic is followed for ever")
 
     async def publish(self, version, value=None, **fields):

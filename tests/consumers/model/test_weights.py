@@ -2,11 +2,13 @@
 
 import asyncio
 import shutil
+from contextlib import aclosing
 
 import pytest
+from structlog.testing import capture_logs
 
 from megaflow.bus import Message
-from megaflow.consumers.model.lineage import Lineage
+from megaflow.consumers.model.lineage import Lineage, announce
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e
 from megaflow.schemas.settings import S3Settings
@@ -106,15 +108,90 @@ async def test_a_replica_that_was_down_holds_up_no_update_and_catches_up_when_it
             assert len(late.loads) == 1
 
 
-async def test_a_repeated_or_late_event_changes_nothing(service, engine):
+async def test_the_live_version_is_confirmed_for_the_same_tensors_and_refused_for_others(service, engine, tmp_path):
     gateway = await service.gateway()
     await service.publish(1, 2), await service.publish(2, 3)
 
-    await service.send(2)
-    assert (await service.publish(1)).cause == "stale"
+    same = await service.publish(2, path=str(write_checkpoint(tmp_path / "elsewhere", 3)))
+    other, late = await service.publish(2, 9), await service.publish(1)
 
+    assert same.confirms and (other.cause, late.cause) == ("stale", "stale") and "other weights" in other.detail
     assert (await version_of(gateway), len(engine.loads)) == (2, 2)
-    assert len(await service.events(e.WeightsLive | e.WeightsFailed)) == 3
+
+
+async def test_of_two_updates_that_wait_with_one_version_the_other_weights_are_refused(service, tmp_path):
+    await service.send(1, 2)
+    second = await service.send(1, path=str(write_checkpoint(tmp_path / "other", 9)))
+    gateway = await service.gateway()
+
+    assert ((await service.verdict(second)).cause, await version_of(gateway)) == ("stale", 1)
+
+
+async def test_a_lost_copy_is_not_made_again_from_a_folder_that_was_overwritten(service, engine):
+    async with service.crew():
+        live = await service.publish(1, 2)
+    shutil.rmtree(service.settings.home / "weights")
+    write_checkpoint(live.path, 9)
+    engine.__exit__(), engine.__enter__()
+
+    with capture_logs() as logs:
+        await service.gateway()
+        await until(lambda: any("now holds other weights" in it.get("cause", "") for it in logs))
+
+    assert engine.value == 1
+
+
+async def test_old_copies_and_links_are_removed(service):
+    await service.gateway()
+    for version, value in enumerate([2, 0, 4, 5, 6], 1):
+        await service.publish(version, value)
+
+    root = service.settings.home / "weights"
+    await until(lambda: len(list(root.glob("*/*/*/model.safetensors"))) == 1)
+    assert len(list(root.glob("*/links/*/*"))) == 3  # A load that fails leaves its own, and the one before.
+
+
+@pytest.mark.parametrize("late", ["load", "label"])
+async def test_what_a_frozen_gateway_sends_late_never_puts_weights_under_anothers_label(service, engine, late):
+    """Its request is held back while another gateway takes over, and reaches the engine after a further update."""
+    held = []
+
+    async def freeze(argument):
+        held.append(argument)
+        await asyncio.Event().wait()
+
+    async with service.crew() as first:
+        replica = first.gateway.pool("policy").replicas[0]
+        set_label = replica.controls.set_label
+        if late == "load":
+            replica.controls.load = freeze
+        else:
+            replica.controls.set_label = lambda text: (set_label if '"state"' in text else freeze)(text)
+        offset = await service.send(1, 2)
+        await until(lambda: held)
+    gateway = await service.gateway()
+    await service.verdict(offset)
+    controls = gateway.pool("policy").replicas[0].controls
+
+    if late == "load":
+        await service.publish(2, 3)
+        await controls.load(held[0])
+        assert await version_of(gateway) == 2
+    else:
+        engine.value = 3  # As in the middle of the next load, when version 1 is still the live one.
+        await controls.set_label(held[0])
+        await gateway.pool("policy").replicas[0].look()
+        assert await version_of(gateway) == 1
+
+
+async def test_a_late_word_that_older_weights_are_live_does_not_outlast_compaction(service):
+    await service.gateway()
+    older, newer = await service.publish(1, 2), await service.publish(2, 3)
+
+    offset = await announce(service.stream, older)
+
+    async with asyncio.timeout(60), aclosing(service.stream.follow(CONTROL, 0, offset + 1)) as batches:
+        assert (await anext(batches))[0].data == newer
 
 
 async def test_a_new_generation_loads_its_lower_version_and_abandons_the_higher_ones(service):
@@ -222,7 +299,7 @@ async def test_weights_come_from_s3_and_only_the_live_copy_is_kept(service, tmp_
     await service.publish(1, 2), await service.publish(2, path=f"{stored.blobs}/step-2")
 
     assert await version_of(gateway) == 2
-    await until(lambda: len(list(service.settings.home.glob("weights/*/*"))) == 1)
+    await until(lambda: len(list(service.settings.home.glob("weights/*/*/*/model.safetensors"))) == 1)
 
     mistyped = await service.publish(3, path="s3://mistyped/step-3")
     assert mistyped.cause == "bad_checkpoint" and "does not exist" in mistyped.detail

@@ -6,11 +6,13 @@ import re
 import signal
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 import megaflow as client
 from megaflow.producers.runs import requests_of
+from megaflow.schemas.topics import client_key
 from tests.builders import WRITE_ANSWER, write_task
 from tests.consumers.model.service import tool_call, until
 from tests.services.cli import Process, wait_until
@@ -225,4 +227,132 @@ async def test_what_can_never_be_served_is_refused_before_anything_is_sent(setti
             with pytest.raises(client.BadInput, match=cause):
                 async with flow.feed(given, name="exp", model="scripted", **options):
                     pass
+        assert [it async for it in requests_of(flow._connection.deployment.stream, "exp")] == []
+
+
+class Enough(Exception):
+    pass
+
+
+def test_the_readmes_loop_trains_on_whole_rollouts_and_each_experiment_starts_from_the_initial_weights(
+    settings, tasks, engine, tmp_path, monkeypatch
+):
+    readme = Path(client.__file__).parent.with_name("README.md").read_text()
+    loop = re.search(r"## Train\n.*?```python\n(.*?)```", readme, re.S)[1]
+    loop = loop.replace('"kafka://broker:9092"', "**settings").replace("samples=16, groups=64", "samples=2, groups=1")
+    settings |= {"models": {"policy": {"engine": "transformers", "base_url": engine.url, "served_as": engine.model}}}
+    tasks("one", "two", "three")
+    monkeypatch.chdir(tmp_path)
+
+    def experiment(name, first_value):
+        """The weights that sampled each batch, by their value. Each step overwrites one folder."""
+        seen = []
+
+        def train_on(arrays):
+            assert len(arrays["input_ids"]) == 2
+            seen.append({-it for it in arrays["logprobs"][arrays["loss_mask"] == 1]})
+            if len(seen) == 3:
+                raise Enough
+            return write_checkpoint(tmp_path / "weights", first_value + len(seen))
+
+        with pytest.raises(Enough):
+            exec(loop.replace('"exp"', repr(name)), {"settings": settings, "train_on": train_on})
+        return seen
+
+    for name, value in [("first", 10), ("second", 20), ("second", 30)]:
+        first, second, third = experiment(name, value)
+        assert first == {1} and second <= {1, value + 1} and third <= {value + 1, value + 2}
+
+
+async def test_a_feed_does_not_guess_whose_the_live_weights_are(settings, tasks, engine, tmp_path):
+    options = {"model": "scripted", "samples": 2, "groups": 1, "ahead": 0, "drop_flat": False}
+
+    async def first_version(flow, name, **more):
+        async with flow.feed(tasks("one"), name=name, **options, **more) as feed:
+            return (await anext(feed))[0].rollouts[0].weights[0].version
+
+    async with client.connect(**settings) as flow, client.connect(**settings) as other:
+        async with flow.feed(tasks("one"), name="a", **options):
+            await flow.publish_weights("scripted", write_checkpoint(tmp_path / "w", 8), version=7)
+            with pytest.raises(client.BadInput, match="the run 'a' is training 'scripted'"):
+                await first_version(other, "b")
+        with pytest.raises(client.BadInput, match=r"version 7, of the run 'a'.*start_from"):
+            await first_version(flow, "c")
+
+        assert await first_version(flow, "c", start_from="live") == 7
+        assert (await first_version(flow, "d", start_from="initial"), engine.value) == (0, 1)
+        assert not (await flow._connection.lineage("scripted")).is_abandoned(client.Weights(version=7))
+
+        async with flow.feed(tasks("one"), name="e", **options) as feed, other.feed(tasks("one"), name="f", **options):
+            await anext(feed)
+            await other.publish_weights("scripted", tmp_path / "w", version=1)
+            with pytest.raises(client.MegaFlowError, match="the run 'f' has published"):
+                await anext(feed)
+
+
+async def test_a_broken_task_is_set_aside_and_tasks_can_be_mended_added_and_dropped(settings, tasks, tmp_path):
+    given = [*tasks("one", "two"), write_task(tmp_path / "tasks/mute", "true", instruction="This is mute.")]
+    options = {"name": "exp", "model": "scripted", "samples": 2, "groups": 1, "drop_flat": False}
+
+    async def trained(feed):
+        return sorted([(it.key, it.task, sorted(it.rewards)) async for groups in feed for it in groups])
+
+    async with client.connect(**settings, pause_after=1, concurrency=1) as flow:
+        async with flow.feed(given, epochs=1, ahead=0, **options) as feed:
+            start = feed.cursor
+            assert await trained(feed) == [("epoch-0", "one", [0, 1]), ("epoch-0", "two", [0, 1])]
+        assert list(feed.set_aside) == ["mute"] and "reward" in feed.set_aside["mute"]
+        assert "run.paused" in [it.data.type async for it in flow._connection.deployment.stream.history("slots")]
+
+        async with flow.feed(tasks("one", "mute", "new"), epochs=2, cursor=feed.cursor, **options) as feed:
+            groups = [it[:2] for it in await trained(feed)]
+        assert groups == [("epoch-0", "new"), ("epoch-1", "mute"), ("epoch-1", "new"), ("epoch-1", "one")]
+
+        mended = write_task(tmp_path / "tasks/one", "echo 0.5 > /logs/verifier/reward.txt", instruction="This is one.")
+        async with flow.feed(mended, epochs=1, cursor=start, **options) as feed:
+            assert await trained(feed) == [("epoch-0", "one", [0.5, 0.5])]
+
+
+async def test_a_name_is_one_feeds_until_it_leaves_and_cancel_ends_that_feed(on_each_bus, settings, tasks, engine):
+    options = {"name": "exp", "model": "scripted", "samples": 2, "groups": 1}
+
+    async with client.connect(**settings) as flow, client.connect(**settings) as other:
+        async with flow.feed(tasks("slow"), **options) as feed:
+            waiting = asyncio.ensure_future(anext(feed))
+            await until(lambda: engine.script.begun)
+            for connection in (flow, other):
+                with pytest.raises(client.BadInput, match="another feed is using the name 'exp'"):
+                    async with connection.feed(tasks("slow"), **options):
+                        pass
+
+            await asyncio.to_thread(on_each_bus, "cancel", "exp")
+
+            for wait in (waiting, anext(feed)):
+                with pytest.raises(client.MegaFlowError, match="the run 'exp' was cancelled"):
+                    await wait
+            assert set(await statuses(flow, "exp")) == {("slow", "cancelled")}
+        async with other.feed(tasks("slow"), **options):
+            pass
+
+
+async def test_a_feed_that_began_without_token_in_mode_resumes_without_it(settings, tasks):
+    options = {"name": "exp", "model": "scripted", "samples": 2, "groups": 1, "ahead": 0, "drop_flat": False}
+
+    async with client.connect(**settings) as flow:
+        async with flow.feed(tasks("one"), token_in=False, **options) as feed:
+            await anext(feed)
+        async with flow.feed(tasks("one"), cursor=feed.cursor, **options) as feed:
+            await anext(feed)
+
+        assert {it.token_in async for it in requests_of(flow._connection.deployment.stream, "exp")} == {False}
+
+
+async def test_a_feed_whose_name_was_taken_while_it_was_silent_hands_over_nothing_more(settings, tasks, kafka_url):
+    options = {"name": "exp", "model": "scripted", "samples": 2, "groups": 1, "drop_flat": False}
+
+    async with client.connect(**settings | {"bus": kafka_url}) as flow, flow.feed(tasks("one"), **options) as feed:
+        await flow._connection.deployment.blobs.put(client_key("exp", "feed"), b"client-other")
+
+        with pytest.raises(client.MegaFlowError, match="another feed took the name 'exp'"):
+            await anext(feed)
         assert [it async for it in requests_of(flow._connection.deployment.stream, "exp")] == []

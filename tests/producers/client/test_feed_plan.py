@@ -64,14 +64,14 @@ class World:
         self.plan.sampled(it, self.live)
         self.obey()
 
-    def end(self, it, reward, status="graded", obey=True, version=None):
+    def end(self, it, reward, status="graded", obey=True, version=None, cause=None):
         weights = [*self.running.pop(it), self.live]
         tokens = TrainingSample([1, 2], [0, 1], [0, -1], [-1, self.live.version if version is None else version])
         error = "the host died" if status == "failed" else None
         self.results[it] = Rollout(
             str(it), status, reward, error=error, steps=1, weights=weights, training_samples=[tokens]
         )
-        self.plan.ended(it, self.results[it])
+        self.plan.ended(it, self.results[it], cause)
         if obey:
             self.obey()
 
@@ -404,7 +404,6 @@ def test_options_that_can_never_be_served_are_refused(options, cause):
     [
         ("other", Order(TASKS, 0), "of the run 'run'"),
         ("run", Order(TASKS, 1), "of seed 0"),
-        ("run", Order(TASKS[1:], 0), "of other tasks"),
     ],
 )
 def test_a_cursor_from_elsewhere_is_refused(run, order, cause):
@@ -416,3 +415,66 @@ def test_a_cursor_from_elsewhere_is_refused(run, order, cause):
 def test_a_damaged_cursor_is_refused(change):
     with pytest.raises(BadInput, match="cursor is not"):
         Cursor.parse(json.dumps(json.loads(World().cursor) | change))
+
+
+def test_a_task_whose_rollouts_all_fail_is_set_aside_and_never_started_again():
+    world, broken = World(epochs=4), TASKS[3]
+    handed = []
+    world.ask()
+    while (batch := world.take()) != []:
+        handed += [group.task for group in batch or ()]
+        world.ask()
+        for it in list(world.running)[:1]:
+            if it.place.task == broken:
+                world.end(it, None, "failed", cause="verifier_broken")
+            else:
+                world.end(it, it.sample)
+
+    assert world.plan.set_aside == {broken: "the host died"}
+    assert Counter(handed) == dict.fromkeys(set(TASKS) - {broken}, 4)
+    assert {it.place.key for it in world.results if it.place.task == broken} <= {"epoch-0", "epoch-1"}
+
+
+def test_a_task_with_one_graded_rollout_stays_however_soon_the_others_fail():
+    world = World(samples=8, groups=1, ahead=0)
+    world.ask()
+    while doomed := [it for it in world.tries(0) if it.sample]:
+        world.end(doomed[0], None, "failed", cause="agent_crashed")
+    world.finish(0)
+
+    assert world.plan.set_aside == {}
+
+
+def test_when_every_task_is_set_aside_the_wait_ends_and_names_them():
+    world = World()
+    world.ask()
+
+    with pytest.raises(MegaFlowError, match=r"the host died.*set aside: task-"):
+        while world.take() is None:
+            world.end(next(iter(world.running)), None, "failed", cause="image_unavailable")
+    assert len(world.results) < 100
+
+
+def test_weights_that_another_deployment_left_in_the_engine_are_not_trained_on():
+    world = World()
+    world.lineage.live, world.live = None, Weights(version=9)
+    world.ask()
+    world.finish(0, 1)
+
+    with pytest.raises(BadInput, match="version 9 of another deployment"):
+        world.take()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_among_other_tasks_a_cursor_covers_the_same_groups_and_new_tasks_join_the_epoch_under_way(seed):
+    chance = random.Random(seed)
+    before, now = Order(TASKS, seed), Order(chance.sample([*TASKS, "new-1", "new-2"], chance.randint(1, 9)), seed)
+    cursor = Cursor.first("run", before).past(chance.sample(range(21), chance.randint(0, 21)))
+    under_way = max(cursor.end - 1, 0) // len(TASKS)
+    covered = {before[number] for number in range(cursor.end) if cursor.covers(number)}
+
+    moved = Cursor.parse(cursor.moved(before, now).model_dump_json())
+
+    for number in range(4 * len(now.tasks)):
+        is_past = now[number].task not in TASKS and number // len(now.tasks) < under_way
+        assert moved.covers(number) == (now[number] in covered or is_past)
