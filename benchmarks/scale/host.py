@@ -5,6 +5,7 @@ Its settings come from MEGAFLOW_* variables, as a worker's do.
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 
 from megaflow.infra.sandboxes import Capture
 from megaflow.schemas.actions import Outcome
@@ -32,6 +33,12 @@ class Sandbox:
     async def capture(self, *_: object) -> Capture:
         """The reward is 1 only if an action ran here, so a sandbox that was rebuilt wrongly shows."""
         return Capture(b"reward.txt:%d" % self._has_acted, 0, True)
+
+    def for_verifier(self, *_: object) -> nullcontext["Sandbox"]:
+        return nullcontext(self)
+
+    async def count_unreachable(self) -> int:
+        return 0
 
     async def upload(self, *_: object, replace: bool = True) -> None:
         pass

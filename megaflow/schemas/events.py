@@ -336,6 +336,8 @@ class VerifierFinished(Payload):
     """Every number in reward.json."""
     problem: str | None = None
     """Why there is no reward."""
+    withheld: float | None = None
+    """A low reward from tests that tried a network that they lack. It counts if a control run gives a reward."""
     cause: str | None = Field(default=None, max_length=100)
     """Given if that cannot be the agent's doing. The rollout then fails with this `Cause`."""
     wants_network: bool = False

@@ -7,6 +7,7 @@ from pydantic import Field
 from megaflow.schemas.alibaba_settings import AlibabaSettings
 from megaflow.schemas.base import Count, Price, Seconds, Section
 from megaflow.schemas.machines import UNLIMITED, Mode, Offer, Size
+from megaflow.schemas.networks import DestinationText
 
 
 class HostSettings(Section):
@@ -22,6 +23,8 @@ class HostSettings(Section):
     """The same for memory. Above 1, a host that runs short moves its newest sandbox elsewhere."""
     reserved_memory_mb: int = Field(default=1536, ge=0)
     """Kept for the system, the engine and the host's own process."""
+    open_networks: list[DestinationText] = []
+    """Private addresses that sandboxes may reach, such as `10.1.2.3:3128` or `10.1.0.0/16`."""
     price: Price | None = None
     """Dollars an hour for the machine."""
     instance: str | None = Field(default=None, min_length=1, max_length=100)

@@ -10,6 +10,9 @@ from megaflow.schemas.files import AbsolutePath, Files, User, Variables
 from megaflow.schemas.machines import Size
 from megaflow.schemas.repositories import Repository, Suite
 
+USUAL_STORAGE_MB = 1024
+DEFAULT_STORAGE_LIMIT_MB = 10 * 1024
+
 
 class Environment(Data):
     """What a task's sandbox holds and may use."""
@@ -25,8 +28,8 @@ class Environment(Data):
     variables: Variables = {}
     cpus: float = Field(default=1, ge=0.01, le=1024)
     memory_mb: int = Field(default=2048, ge=16, le=2**24)
-    storage_mb: int = Field(default=1024, ge=1, le=2**30)
-    """The disk that is set aside for it on its host. Nothing stops it from writing more."""
+    storage_mb: int = Field(default=USUAL_STORAGE_MB, ge=1, le=2**30)
+    """The disk that is set aside for it on its host, and the most that it may write. The default allows 10 GiB."""
     processes: int = Field(default=1024, ge=16, le=2**22)
     network: bool = False
     user: User | None = None
@@ -36,6 +39,10 @@ class Environment(Data):
     healthcheck: Healthcheck | None = None
     sidecars: list[Sidecar] = Field(default=[], max_length=32)
     """Started in this order, each when the one before is healthy."""
+
+    @property
+    def storage_limit_mb(self) -> int:
+        return DEFAULT_STORAGE_LIMIT_MB if self.storage_mb == USUAL_STORAGE_MB else self.storage_mb
 
     @property
     def needs_image(self) -> bool:

@@ -23,10 +23,12 @@ from megaflow.consumers.roster import SILENT, Roster
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import Models
 from megaflow.infra.sandboxes import Runtime
+from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.infra.scaffolds.kits import Kits
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import Heartbeat, Role
+from megaflow.schemas.networks import Destination
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.clouds import open_cloud, relays
 from megaflow.wiring.deployment import Deployment, open_blobs
@@ -171,7 +173,7 @@ async def _add_fleet(stack: AsyncExitStack, crew: Crew, deployment: Deployment, 
 def machine_of(settings: Settings, roles: Collection[Role]) -> Machine:
     """A host goes by count alone if it is given one, or shares its process with the scheduler whose limits it knows."""
     host = settings.host
-    is_sized = bool(host.model_fields_set - {"price"})
+    is_sized = bool(host.model_fields_set - {"price", "open_networks"})
     if is_sized or not (settings.capacity or "scheduler" in roles):
         machine = Machine.measured(host, settings.capacity)
     else:
@@ -191,15 +193,19 @@ def _allow_many_files() -> None:
 
 
 def open_runtime(kind: SandboxKind, settings: Settings, label: str, host: str) -> AbstractAsyncContextManager[Runtime]:
+    closed = [str(network) for network in settings.boot.closed_networks if network.version == 4]
+    firewall = Firewall([Destination.parse(text) for text in settings.host.open_networks], closed)
     if kind == "docker":
         from megaflow.infra.sandboxes.docker import DockerRuntime
 
         blobs = partial(open_blobs, settings)
-        return DockerRuntime(label, host, settings.default_image, settings.image_mirrors, settings.images, blobs)
+        return DockerRuntime(
+            label, host, settings.default_image, settings.image_mirrors, settings.images, blobs, firewall
+        )
 
     from megaflow.infra.sandboxes.local import LocalRuntime
 
-    return LocalRuntime(label, host)
+    return LocalRuntime(label, host, firewall)
 
 
 async def choose_runtime(stack: AsyncExitStack, settings: Settings, label: str, host: str) -> Runtime:

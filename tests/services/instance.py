@@ -103,6 +103,13 @@ class Instance:
         """Make a server on the test's loopback answer on the instance's too."""
         self._listen(self._pid, ThreadingTCPServer, ("127.0.0.1", port), _Relay)
 
+    def add_neighbour(self, address):
+        """Make the world's servers answer at one more address."""
+        subprocess.run(
+            ["nsenter", "-t", str(self._world), "--net", "ip", "address", "replace", address, "dev", "eth0"], check=True
+        )
+        self.run(f"ip route replace {address} dev eth0")
+
     def restart_engine(self):
         self.run("pid=$(cat /run/docker.pid); kill $pid; while [[ -e /run/docker.pid ]]; do sleep 0.05; done")
         self._start_engine()

@@ -5,6 +5,7 @@ Each reply's command names the one before it, as the model saw it. The tests pas
 
 import asyncio
 import json
+from contextlib import nullcontext
 from itertools import pairwise
 
 from megaflow.infra.engines import ModelError
@@ -96,6 +97,12 @@ class Sandbox:
         is_mute = self._kind == "broken-verifier" or (self._kind == "wrecks-tests" and self._ran)
         is_chain = len(self._ran) == STEPS and all(a[1] == b[0] for a, b in pairwise([["", "start"], *self._ran]))
         return Capture(b"" if is_mute else b"reward.txt:%d" % (is_chain and self._kind == "right"), 0, True)
+
+    def for_verifier(self, tests, user):
+        return nullcontext(self)
+
+    async def count_unreachable(self):
+        return 0
 
     async def upload(self, tar, folder):
         pass

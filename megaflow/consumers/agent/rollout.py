@@ -11,6 +11,7 @@ from megaflow.consumers.agent import agents, commands
 from megaflow.consumers.agent.moves import Act, Ask, Move, Stop
 from megaflow.consumers.agent.state import NO_SLOT, Deed, Incident, Passage, Rollout, Sandbox, Stage, Stretch
 from megaflow.consumers.agent.steps import Action, Step, revive, slim, with_new_ids
+from megaflow.infra.sandboxes import MAX_STRETCH
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.programs import Exit, Query
@@ -248,6 +249,11 @@ def _lose(rollout: Rollout, loss: e.EnvLost, time: str) -> None:
 
 def _judge(rollout: Rollout, finished: e.VerifierFinished, reason: str) -> None:
     task, stages = rollout.request.task, rollout.stages
+    doubted = rollout.stage.verifier
+    if rollout.suspicion and finished.reward is not None and doubted and doubted.withheld is not None:
+        finished = doubted.model_copy(update={"reward": doubted.withheld, "withheld": None, "problem": None})
+        reason, rollout.suspicion = stop_reason(rollout), None
+        _replace_sandbox(rollout)  # A later stage needs the agent's own.
     if not rollout.suspicion:
         rollout.stage.verifier = finished
     solution = rollout.stage.request.task.solution
@@ -413,10 +419,14 @@ def _next_command(rollout: Rollout, move: Move | None) -> tuple[e.Command | None
     if not rollout.sandbox.ready:
         return commands.opening(rollout)
     if deed := rollout.next_deed:
-        return commands.doing(rollout, deed)
-    if isinstance(move, Stop):
-        return commands.collecting(rollout) if _is_to_collect(rollout) else commands.grading(rollout)
-    return None, float("inf")
+        command, seconds = commands.doing(rollout, deed)
+    elif not isinstance(move, Stop):
+        return None, float("inf")
+    elif _is_to_collect(rollout):
+        return commands.collecting(rollout)
+    else:
+        command, seconds = commands.grading(rollout)
+    return command, MAX_STRETCH * seconds  # On a busy host, a time-out leaves out the waits for a CPU.
 
 
 def _request_action(rollout: Rollout, act: Act) -> e.ActionRequested:

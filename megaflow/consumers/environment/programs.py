@@ -2,12 +2,11 @@
 
 import asyncio
 import shlex
-import socket
 from pathlib import Path
 
 from megaflow.consumers.environment.endpoint import SOCKET, Endpoint, Pending
 from megaflow.consumers.environment.queries import Queries
-from megaflow.infra.sandboxes import Mounts, Pack, Sandbox, SandboxWrecked
+from megaflow.infra.sandboxes import MAX_STRETCH, Mounts, Pack, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Assignment, Kit, Scaffold, Start
 from megaflow.infra.scaffolds.kits import Kits
 from megaflow.infra.stopwatch import Stopwatch
@@ -29,7 +28,7 @@ REPORT_SECONDS = 120
 MAX_REPORT_BYTES = 32 * 2**20
 KILLED = {128 + signal for signal in (1, 2, 9, 15)}
 
-# The sandbox may have no network but loopback, so a bridge joins a port there to the host's socket.
+# The sandbox cannot reach its host by the network, so a bridge joins a port there to the host's socket.
 LAUNCH = f"""
 mf_pause() {{ read -t 0.05 <> <(:); }}
 set -m
@@ -56,13 +55,6 @@ async def mounts_for(scaffold: Scaffold, kits: Kits, sockets: Path) -> Mounts:
     return {kit.root: await kits.installed(kit) for kit in kits_of(scaffold)} | {SOCKETS: sockets}
 
 
-def free_port() -> int:
-    """For a sandbox that shares this machine's network."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 def _started(first: e.ModelRequested | e.ProgramExited) -> e.Payload:
     """The policy has no part in a scaffold's start-up, so that is not on its clock, and an end there is no reward."""
     if isinstance(first, e.ProgramExited):
@@ -84,9 +76,8 @@ def _blamed_on_policy(ending: Exit, last: Reply | None) -> Exit:
 
 
 class Runner:
-    def __init__(self, sandbox: Sandbox, opening: e.Open, scaffold: Scaffold, endpoint: Endpoint, port: int) -> None:
+    def __init__(self, sandbox: Sandbox, opening: e.Open, scaffold: Scaffold, endpoint: Endpoint) -> None:
         self._sandbox, self._opening, self._scaffold, self._endpoint = sandbox, opening, scaffold, endpoint
-        self._port = port
         self._user = opening.environment.user
         self._running: asyncio.Task[Outcome] | None = None
         self._asking: Pending | None = None
@@ -100,7 +91,7 @@ class Runner:
         assignment = Assignment(
             instruction=command.instruction,
             model=command.model,
-            url=f"http://127.0.0.1:{self._port}",
+            url=f"http://127.0.0.1:{PORT}",
             key=self._endpoint.key,
             workdir=sandbox.workdir,
             repository=repository.path if repository else None,
@@ -114,8 +105,8 @@ class Runner:
         await sandbox.upload(await pack(Files(text={".keep": "", **start.files})), FOLDER)
         if program.files:
             await sandbox.upload(await pack(program.files), OWN_FILES)
-        script = f"mf_port={self._port} mf_command={shlex.quote(start.command)}{LAUNCH}"
-        variables = {**start.variables, **program.variables}
+        script = f"mf_port={PORT} mf_command={shlex.quote(start.command)}{LAUNCH}"
+        variables = {**sandbox.bashrc_variables, **start.variables, **program.variables}
         self._running = asyncio.create_task(sandbox.run_apart(script, FOR_EVER, variables, self._user))
         if self._scaffold.kit and command.step == 1:
             return _started(await self._next(command.step, START_SECONDS))
@@ -150,11 +141,16 @@ class Runner:
         assert self._running
         running = self._running
         place = {"sandbox": self._opening.sandbox, "stage": self._launch.stage, "step": step}
+        waited = self._sandbox.cpu_wait
+
+        def spent() -> float:
+            return round(max(stopwatch.seconds - (self._sandbox.cpu_wait - waited), stopwatch.seconds / MAX_STRETCH), 6)
+
         with Stopwatch() as stopwatch:
-            while not running.done() and (left := timeout - stopwatch.seconds) > 0:
+            while not running.done() and (left := timeout - spent()) > 0:
                 if asking := self._endpoint.take():
                     self._asking, call = asking, asking.call
-                    query = self._queries.next(step, call.prompt, call.asked, round(stopwatch.seconds, 6))
+                    query = self._queries.next(step, call.prompt, call.asked, spent())
                     return e.ModelRequested(**place, attempt=self._launch.attempt, query=query)
                 arrival = asyncio.create_task(self._endpoint.arrival())
                 try:
@@ -162,7 +158,7 @@ class Runner:
                 finally:
                     arrival.cancel()
 
-        seconds = round(stopwatch.seconds, 6)
+        seconds = spent()
         if running.done():
             ending = await self._read_exit(running.result().model_copy(update={"seconds": seconds}))
         else:

@@ -111,7 +111,7 @@ class Tenancy:
     async def _collect(self, command: e.Collect) -> Work:
         sandbox, premises, repository = self._sandbox, self._premises, self._opening.repository
         patch = artifacts = image = problem = None
-        limit = self._opening.environment.storage_mb * 2**20 + FROM_THE_IMAGE
+        limit = self._opening.environment.storage_limit_mb * 2**20 + FROM_THE_IMAGE
         try:
             if repository and command.submission is not None:
                 patch = await premises.store(command.folder, ".patch", command.submission.encode(errors="replace"))
@@ -190,9 +190,7 @@ async def occupy(
         tenancy = Tenancy(premises, opening, sandbox)
         await _make_ready(tenancy, sandbox, opening)
         if program and berth.endpoint:
-            shares_network = premises.runtime.kind == "local" and opening.environment.network
-            port = programs.free_port() if shares_network else programs.PORT
-            tenancy.runner = programs.Runner(sandbox, opening, program, berth.endpoint, port)
+            tenancy.runner = programs.Runner(sandbox, opening, program, berth.endpoint)
             stack.push_async_callback(tenancy.runner.stop)
 
         facts = {"image": sandbox.image, "build_log": sandbox.build_log, "is_warm": berth.is_warm}

@@ -6,9 +6,8 @@ from importlib.resources import files
 from urllib.parse import urlsplit
 
 from megaflow.schemas.boot_settings import BootSettings
+from megaflow.schemas.networks import PRIVATE_NETWORKS
 
-PRIVATE_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16")
-"""The fourth holds Alibaba's metadata service and its other inner services, and the fifth other clouds'."""
 WEB_PORTS = {80, 443}
 
 

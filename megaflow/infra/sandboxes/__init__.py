@@ -1,6 +1,7 @@
 """The Sandbox and Runtime protocols, and the ways in which a sandbox can fail."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,9 @@ from megaflow.schemas.tasks import Environment
 
 PUSH_SECONDS = 3600
 """How long `Sandbox.push` may take."""
+
+MAX_STRETCH = 20
+"""How many times its time-out a command may take, when other work on the machine keeps it from its CPUs."""
 
 Pack = Callable[[Files], Awaitable[Content]]
 """Turns a task's files into a plain tar file whose members all stay below its root."""
@@ -54,17 +58,12 @@ class SandboxWrecked(MegaFlowError):
     """The engine is well, but what ran inside has left the sandbox unusable."""
 
 
-class Sandbox(Protocol):
-    """Callers make one call at a time, except that `close` may come at any moment, and more than once."""
+class VerifierDisturbed(MegaFlowError):
+    """The sandbox lives, but what runs in it has killed or stopped the verifier, or kept it from starting."""
 
-    image: str | None
-    """With its digest, or its id if no registry has it."""
-    build_log: str
-    """The end of it, if the image was built for this sandbox."""
-    workdir: str
 
-    async def run(self, command: str, timeout: float) -> Outcome:
-        """Run in the held-open shell, whose working folder and variables carry over."""
+class Shell(Protocol):
+    """Time-outs and `Outcome.seconds` leave out waits for a CPU, and time in which this process was frozen."""
 
     async def run_apart(
         self, command: str, timeout: float, variables: Mapping[str, str], user: str | None = None
@@ -78,6 +77,27 @@ class Sandbox(Protocol):
     async def capture(self, command: str, timeout: float, limit: int, user: str | None = None) -> Capture:
         """As `run_apart`, but keep the first `limit` bytes of its output as they are."""
 
+
+class Sandbox(Shell, Protocol):
+    """Callers make one call at a time, except that `close` may come at any moment, and more than once."""
+
+    image: str | None
+    """With its digest, or its id if no registry has it."""
+    build_log: str
+    """The end of it, if the image was built for this sandbox."""
+    workdir: str
+    bashrc_variables: Mapping[str, str]
+    """What the agent's user has in a terminal. The held-open shell starts with them, and commands apart do not."""
+    network_limit: str | None
+    """If the task asks for the network, what it does not get of it, and why."""
+
+    @property
+    def cpu_wait(self) -> float:
+        """The seconds so far in which its commands waited for a CPU because the machine was busy."""
+
+    async def run(self, command: str, timeout: float) -> Outcome:
+        """Run in the held-open shell, whose working folder and variables carry over."""
+
     async def download(self, command: str, timeout: float, limit: int, user: str | None = None) -> Download:
         """As `capture`, for output of any size."""
 
@@ -86,6 +106,16 @@ class Sandbox(Protocol):
 
         The files are the agent's user's, except in /tests.
         """
+
+    def for_verifier(self, tests: Content | None, user: str | None) -> AbstractAsyncContextManager[Shell]:
+        """A shell for that user with the tar file in /tests, or else with the image's own /tests.
+
+        No process that is running now can see or write the uploaded /tests, or /logs/verifier beside it. Raises
+        `VerifierDisturbed`.
+        """
+
+    async def count_unreachable(self) -> int:
+        """How often its processes have tried an address that `network_limit` keeps from them."""
 
     async def push(self, name: str) -> str:
         """Push its files as an image, and return the name with its digest. Raises `ImageUnavailable`."""
@@ -102,6 +132,9 @@ class Runtime(Protocol):
 
     async def open(self, environment: Environment, pack: Pack, mounts: Mounts | None = None) -> Sandbox:
         """Return a sandbox with the environment's files in place. A failed or cancelled call leaves nothing behind."""
+
+    async def gaps(self) -> list[str]:
+        """What its sandboxes lack on this machine, each with the reason."""
 
     async def prefetch(self, environment: Environment, pack: Pack) -> None:
         """Get its images ahead of need, behind any that a sandbox waits for. A failure is left for `open` to meet."""

@@ -1,17 +1,23 @@
-"""One bubblewrap process: what it shows of the machine, its pipes, and why it ended."""
+"""One bubblewrap process: what it shows of the machine, its limits, and why it ended."""
 
 import asyncio
+import json
 import os
+import platform
 import signal
-import subprocess
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from megaflow.infra.sandboxes import Mounts, SandboxLost, SandboxWrecked
-from megaflow.infra.sandboxes.supervisor import COMMAND, Channel
+from megaflow.infra.sandboxes.cgroups import Cgroup, Cgroups
+from megaflow.infra.sandboxes.firewall import Firewall
+from megaflow.infra.sandboxes.pipes import Pipes
+from megaflow.infra.sandboxes.seccomp import system_call_filter
+from megaflow.infra.sandboxes.slirp import Slirp
+from megaflow.infra.sandboxes.supervisor import COMMAND
 from megaflow.schemas.tasks import Environment
 
 NOBODY = 65534
@@ -39,13 +45,20 @@ class Bubblewrap:
     """Root's sandboxes belong to `nobody` where that is allowed: a process limit does not bind root."""
     can_size: bool
     can_disable_userns: bool
+    cgroups: Cgroups
+
+    @property
+    def user(self) -> int | None:
+        return NOBODY if self.as_nobody else None
 
     @cached_property
     def _shown(self) -> list[str]:
         return _machine_files()
 
     def arguments(self, environment: Environment, mounts: Mounts) -> list[str]:
-        size = ["--size", str(environment.memory_mb * 2**20)] if self.can_size else []
+        # Files are memory. Room is left beside them, so that a full disk is an error and not the sandbox's end.
+        space_mb = min(environment.memory_mb * 3 // 4, environment.storage_limit_mb)
+        size = ["--size", str(space_mb * 2**20)] if self.can_size else []
         return [
             *(self.path, "--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL"),
             *("--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"),
@@ -55,7 +68,6 @@ class Bubblewrap:
             *("--dir", "/tmp", "--dir", "/var/tmp", "--dir", "/root", "--dir", "/etc", "--chdir", "/"),
             *self._shown,
             *(word for target, source in mounts.items() for word in ("--ro-bind", str(source), target)),
-            *(["--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"] if environment.network else []),
             *COMMAND,
         ]
 
@@ -73,109 +85,81 @@ def _machine_files() -> list[str]:
     return arguments
 
 
-class Namespaces:
-    """Made in the event loop's thread, because bwrap dies with the thread that started it.
-
-    It does without asyncio's subprocesses, which cost a thread each.
-    """
+class Namespaces(Pipes):
+    """Made in the event loop's thread, because bwrap dies with the thread that started it."""
 
     def __init__(self, bubblewrap: Bubblewrap, environment: Environment, mounts: Mounts) -> None:
-        user = NOBODY if bubblewrap.as_nobody else None
-        self._process = subprocess.Popen(
-            bubblewrap.arguments(environment, mounts),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            cwd="/",
-            env=_VARIABLES,
-            start_new_session=True,
-            user=user,
-            group=user,
-            extra_groups=[] if user else None,
-        )
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._input = self._process.stdin
-        self._outputs = {Channel.SHELL: self._process.stdout, Channel.CONTROL: self._process.stderr}
-        for pipe in (self._input, *self._outputs.values()):
-            os.set_blocking(pipe.fileno(), False)
-            if user:
-                os.fchown(pipe.fileno(), user, user)  # Or `echo >/dev/stderr` is refused.
-        self._loop = asyncio.get_running_loop()
-        self._unsent = bytearray()
-        self._readable = asyncio.Event()
-        self._ended = asyncio.Event()
-        self._last_words = b""
+        self._cgroup = Cgroup(bubblewrap.cgroups)
+        self._slirp: Slirp | None = None
+        self._is_disconnected = False
+        try:
+            with ExitStack() as stack:
+                self._start(stack, bubblewrap, environment, mounts)
+        except OSError:
+            self._cgroup.remove(within=0)
+            raise
 
-    def write(self, data: bytes) -> None:
-        if not self._input.closed:
-            self._unsent += data
-            self._flush()
+    def _start(self, stack: ExitStack, bubblewrap: Bubblewrap, environment: Environment, mounts: Mounts) -> None:
+        entrances = self._cgroup.create(environment.memory_mb, environment.cpus)
+        joins = [stack.enter_context(path.open("wb")).fileno() for path in entrances]
+        command = bubblewrap.arguments(environment, mounts)
+        self._info = os.fdopen(os.memfd_create("info"), "rb", buffering=0)
+        passed = {"--info-fd": self._info.fileno()}
+        if code := system_call_filter(platform.machine()):
+            passed["--seccomp"] = os.memfd_create("filter")
+            stack.callback(os.close, passed["--seccomp"])
+            os.pwrite(passed["--seccomp"], code, 0)
+        command[1:1] = [str(word) for option in passed.items() for word in option]
+        if joins:
+            script = "".join(f"echo 0 >&{it} && exec {it}>&- && " for it in joins) + 'exec "$@"'
+            command = ["bash", "-p", "-c", script, "bwrap", *command]
+
+        user = bubblewrap.user
+        identity: dict[str, Any] = {"user": user, "group": user, "extra_groups": [] if user else None}
+        super().__init__(command, user, env=_VARIABLES, pass_fds=[*joins, *passed.values()], **identity)
 
     @property
-    def unsent(self) -> int:
-        return len(self._unsent)
+    def first_pid(self) -> int:
+        """Known once that process has answered a request."""
+        if self._info.closed:
+            raise SandboxLost("the sandbox was closed")
+        return int(json.loads(os.pread(self._info.fileno(), 4096, 0))["child-pid"])
 
-    def _flush(self) -> None:
-        try:
-            del self._unsent[: os.write(self._input.fileno(), self._unsent)]
-        except BlockingIOError:
-            pass
-        except BrokenPipeError:
-            self._unsent.clear()
-        if self._unsent:
-            self._loop.add_writer(self._input.fileno(), self._flush)
-        else:
-            self._loop.remove_writer(self._input.fileno())
+    async def connect(self, firewall: Firewall) -> None:
+        self._slirp = Slirp()
+        await self._slirp.connect(self.first_pid, firewall, when_ended=self._disconnect)
 
-    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
-        pipes = dict(self._outputs)
-        while pipes:
-            await self._until_readable([pipe.fileno() for pipe in pipes.values()])
-            for channel, pipe in list(pipes.items()):
-                data = pipe.read(2**16)
-                if data:
-                    self._last_words = data[-300:] if channel is Channel.CONTROL else self._last_words
-                    yield channel, data
-                elif data is not None:
-                    del pipes[channel]
-        for pipe in self._outputs.values():
-            pipe.close()
-        self._ended.set()
-
-    async def _until_readable(self, descriptors: list[int]) -> None:
-        self._readable.clear()
-        for descriptor in descriptors:
-            self._loop.add_reader(descriptor, self._readable.set)
-        try:
-            await self._readable.wait()
-        finally:
-            for descriptor in descriptors:
-                self._loop.remove_reader(descriptor)
+    def _disconnect(self) -> None:
+        self._is_disconnected = True
+        self._kill()
 
     async def blame(self, symptom: str, *, ended: bool) -> SandboxLost | SandboxWrecked:
         status = await self._status(within=5 if ended else 0.1)
+        if self._is_disconnected:
+            return SandboxLost("the sandbox's slirp4netns ended")
         # Only a signal from outside reaches bwrap, or kills a PID 1.
         if status is not None and (status < 0 or status == 128 + signal.SIGKILL):
+            if self._cgroup.has_run_out_of_memory:
+                return SandboxWrecked("the sandbox is unusable: its memory is full")
             return SandboxLost("the sandbox was killed from outside")
         if ended and self._last_words.startswith(b"bwrap: ") and status == 1:
             symptom = self._last_words.decode(errors="replace").partition("\n")[0]
         return SandboxWrecked(f"the sandbox is unusable: {symptom}")
 
     async def remove(self) -> None:
-        if self._process.poll() is None:
-            # All of its group: a child that bwrap has only just made would wait for its word for ever.
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._loop.remove_writer(self._input.fileno())
-        self._input.close()
+        self._kill()
+        self._close_input()
+        self._info.close()
+        if self._slirp:
+            await self._slirp.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(10):
                 await self._ended.wait()
         await self._status(within=5)
+        await asyncio.to_thread(self._cgroup.remove, within=5)
 
-    async def _status(self, within: float) -> int | None:
-        try:
-            return await asyncio.to_thread(self._process.wait, within)
-        except subprocess.TimeoutExpired:
-            return None
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            # All of its group: a child that bwrap has only just made would wait for its word for ever.
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)

@@ -39,6 +39,18 @@ class Container:
     async def state(self) -> dict[str, Any]:
         return dict((await self._api.call(lambda client: client.inspect_container(self.name)))["State"])
 
+    async def describe(self, *, with_size: bool = False) -> dict[str, Any]:
+        """The engine's whole record. The SDK cannot ask for its size."""
+
+        def request(client: Any) -> Any:
+            url = client._url("/containers/{0}/json", self.name)
+            return client._result(client._get(url, params={"size": int(with_size)}), json=True)
+
+        try:
+            return dict(await self._api.call(request))
+        except ENGINE_ERRORS as error:
+            raise SandboxLost(f"the Docker engine does not describe the container: {cause(error)}") from error
+
     async def last_output(self) -> str:
         return bytes(await self._api.call(lambda client: client.logs(self.name, tail=10))).decode(errors="replace")
 
@@ -66,13 +78,74 @@ class Container:
         await self._api.call(lambda client: client.start(self.name) if self._is_wanted else None)
 
 
-class SandboxContainer(Container):
+class Execution:
+    """A process that the engine runs in a container, or the container's own, with its input and output attached."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    def write(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    @property
+    def unsent(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
+
+    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
+        while True:
+            channel, size = _FRAME.unpack(await self._reader.readexactly(_FRAME.size))
+            if channel not in (Channel.SHELL, Channel.CONTROL):  # An error message from the engine.
+                return
+            yield Channel(channel), await self._reader.readexactly(size)
+
+    async def remove(self) -> None:
+        self._writer.transport.abort()
+
+
+class AttachedContainer(Container):
     def __init__(self, api: DockerApi, config: dict[str, Any]) -> None:
         super().__init__(api, config)
-        self._reader: asyncio.StreamReader
-        self._writer: asyncio.StreamWriter | None = None
+        self._first: Execution | None = None
         self._early_input = b""
-        self._sidecars: list[Container] = []
+
+    async def _launch(self) -> None:
+        self._first = Execution(*await self._api.attach(self.name))
+        await super()._launch()
+        self._first.write(self._early_input)
+
+    def write(self, data: bytes) -> None:
+        if not self._starting.done():
+            self._early_input += data
+        elif self._first:
+            self._first.write(data)
+
+    @property
+    def unsent(self) -> int:
+        return self._first.unsent if self._first else 0
+
+    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
+        await asyncio.wait([self._starting])
+        if self._first and not self._starting.exception():
+            async for frame in self._first.read():
+                yield frame
+
+    async def execute(self, command: list[str]) -> Execution:
+        made = await self._api.call(lambda client: client.exec_create(self.name, command, stdin=True))
+        return Execution(*await self._api.start_execution(made["Id"]))
+
+    async def remove(self) -> None:
+        try:
+            await super().remove()
+        finally:
+            if self._first:
+                await self._first.remove()
+
+
+class SandboxContainer(AttachedContainer):
+    def __init__(self, api: DockerApi, config: dict[str, Any]) -> None:
+        super().__init__(api, config)
+        self.sidecars: list[Container] = []
 
     async def until_running(self) -> None:
         try:
@@ -86,33 +159,8 @@ class SandboxContainer(Container):
         if not self._is_wanted:
             raise SandboxLost("the sandbox was closed")
         joined = {**config["HostConfig"], "NetworkMode": f"container:{self.name}"}
-        self._sidecars.append(Container(self._api, {**config, "HostConfig": joined}))
-        return self._sidecars[-1]
-
-    async def _launch(self) -> None:
-        self._reader, self._writer = await self._api.attach(self.name)
-        await super()._launch()
-        self._writer.write(self._early_input)
-
-    def write(self, data: bytes) -> None:
-        if not self._starting.done():
-            self._early_input += data
-        elif self._writer and not self._writer.is_closing():
-            self._writer.write(data)
-
-    @property
-    def unsent(self) -> int:
-        return self._writer.transport.get_write_buffer_size() if self._writer else 0
-
-    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
-        await asyncio.wait([self._starting])
-        if self._starting.exception():
-            return
-        while True:
-            channel, size = _FRAME.unpack(await self._reader.readexactly(_FRAME.size))
-            if channel not in (Channel.SHELL, Channel.CONTROL):  # An error message from the engine.
-                return
-            yield Channel(channel), await self._reader.readexactly(size)
+        self.sidecars.append(Container(self._api, {**config, "HostConfig": joined}))
+        return self.sidecars[-1]
 
     async def put(self, tar: Content, folder: str) -> None:
         await self._api.call(lambda client: client.put_archive(self.name, folder, reader(tar)))
@@ -127,12 +175,8 @@ class SandboxContainer(Container):
         return SandboxLost("the container was stopped or removed from outside")
 
     async def remove(self) -> None:
-        try:
-            self._is_wanted = False
-            await asyncio.gather(super().remove(), *(sidecar.remove() for sidecar in self._sidecars))
-        finally:
-            if self._writer:
-                self._writer.transport.abort()
+        self._is_wanted = False
+        await asyncio.gather(super().remove(), *(sidecar.remove() for sidecar in self.sidecars))
 
 
 def remove_container(client: docker.APIClient, name: str) -> None:

@@ -1,6 +1,8 @@
 """Sandboxes that are Docker containers, made from a task's image or Dockerfile."""
 
 import asyncio
+import platform
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
@@ -8,12 +10,14 @@ from typing import Any, Self
 
 import structlog
 
-from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, SandboxLost
+from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, SandboxLost, helper_image
 from megaflow.infra.sandboxes.claims import OpenBlobs
 from megaflow.infra.sandboxes.container import SandboxContainer, remove_container
 from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, DockerApi, cause
-from megaflow.infra.sandboxes.docker_sandbox import DockerSandbox
+from megaflow.infra.sandboxes.docker_sandbox import RESOLV_CONF, DockerSandbox, Engine
 from megaflow.infra.sandboxes.fetch import Dock, Image
+from megaflow.infra.sandboxes.firewall import CLOSED, Firewall, find_program
+from megaflow.infra.sandboxes.helper import Helper
 from megaflow.infra.sandboxes.images import Images
 from megaflow.infra.sandboxes.logins import Logins
 from megaflow.infra.sandboxes.shelf import Shelf
@@ -34,9 +38,14 @@ log = structlog.get_logger()
 DEPLOYMENT_LABEL = "megaflow.deployment"
 HOST_LABEL = "megaflow.host"
 SIDECAR_LABEL = "megaflow.sidecar"
+HELPER_LABEL = "megaflow.helper"
+"""In place of the deployment's label, on a container that is no sandbox."""
 PREFETCHES = 8
 STARTS_AT_ONCE = 16
 """Or in a burst every container would be made before the first one started, and removals would wait behind them all."""
+
+_NO_RESOLVER = "nameserver 192.0.2.53\n"
+"""For a sandbox with loopback alone: looking a name up then counts as a try of the network."""
 
 
 class DockerRuntime:
@@ -50,6 +59,7 @@ class DockerRuntime:
         mirrors: Mapping[str, str] | None = None,
         images: ImageSettings | None = None,
         open_blobs: OpenBlobs | None = None,
+        firewall: Firewall | None = None,
     ) -> None:
         """Hosts agree through the blob store on which of them builds an image."""
         self.version = ""
@@ -59,12 +69,16 @@ class DockerRuntime:
         self._settings = images or ImageSettings()
         self._logins = Logins(self._settings.registries)
         self._open_blobs = open_blobs
+        self._firewall = firewall or Firewall()
+        self._no_network: str | None = None
+        self._has_warned = False
         self._prefetches = 0
         self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
         self._sandboxes: set[ShellSandbox] = set()
         self._cpus = 1
         self._api: DockerApi
         self._images: Images
+        self._engine: Engine
 
     async def __aenter__(self) -> Self:
         self._api = await DockerApi.from_environment()
@@ -87,15 +101,23 @@ class DockerRuntime:
             open_blobs=self._open_blobs,
         )
         self._images = Images(dock, self._mirrors)
+        labels = {HELPER_LABEL: self._labels[DEPLOYMENT_LABEL], HOST_LABEL: self._labels[HOST_LABEL]}
+        helper = Helper(self._api, self._helper_image, labels)
+        self._engine = Engine(self._images, helper, info["Architecture"], info["NCPU"], self._sandboxes)
+        self._no_network = self._why_no_network(has_bridge=dock.has_bridge)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         try:
             await self._images.close()
             await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))
+            await self._engine.helper.close()
             await self._images.settle()
         finally:
             self._api.close()
+
+    async def gaps(self) -> list[str]:
+        return [self._no_network] if self._no_network else []
 
     async def open(self, environment: Environment, pack: Pack, mounts: Mounts | None = None) -> Sandbox:
         async with AsyncExitStack() as loans:
@@ -114,17 +136,48 @@ class DockerRuntime:
 
         async with self._starts:
             container = SandboxContainer(self._api, self._config(image, environment, mounts or {}))
-            sandbox = DockerSandbox(container, self._images, image, self._sandboxes)
+            sandbox = DockerSandbox(container, self._engine, image, environment)
             async with sandbox.opening():
                 await container.until_running()
         async with sandbox.opening():
+            if environment.network:
+                await self._limit_network(sandbox)
             await sandbox.meet_image(environment.user)
             for sidecar, its_image in zip(environment.sidecars, beside, strict=True):
-                config = sidecar_config(sidecar, self._limits(sidecar, environment.processes))
+                config = sidecar_config(sidecar, self._limits(sidecar, environment))
                 config |= {"Image": its_image.id, "Labels": {**self._labels, SIDECAR_LABEL: sidecar.name}}
                 await until_healthy(container.add_sidecar(config), sidecar.name, environment.build_timeout)
             await sandbox.prepare(workdir, environment.variables, tar)
         return sandbox
+
+    async def _limit_network(self, sandbox: DockerSandbox) -> None:
+        sandbox.network_limit = self._no_network or CLOSED
+        if self._no_network:
+            sandbox.write_files({RESOLV_CONF: _NO_RESOLVER})
+            if not self._has_warned:
+                log.warning("tasks that ask for the network get none", cause=self._no_network)
+            self._has_warned = True
+        elif not self._firewall.is_off:
+            await sandbox.raise_firewall(self._firewall)
+
+    def _why_no_network(self, *, has_bridge: bool) -> str | None:
+        if not has_bridge:
+            return "sandboxes get no network here: the Docker engine has no default bridge"
+        if not (self._firewall.is_off or (self._is_like_engine and find_program("nft") and find_program("nsenter"))):
+            need = "nft and nsenter (apt install nftables)" if self._is_like_engine else "the engine's kind of Linux"
+            return f"sandboxes get no network here: their firewall needs {need} on the machine that MegaFlow runs on"
+        return None
+
+    @property
+    def _is_like_engine(self) -> bool:
+        """Whether this machine's programs can run in its containers."""
+        return sys.platform == "linux" and platform.machine() == self._engine.architecture
+
+    async def _helper_image(self) -> str:
+        if self._is_like_engine:
+            return await self._api.call(helper_image.provide)
+        async with AsyncExitStack() as loans:
+            return (await self._borrow(loans, Environment(), _no_files, is_needed=True))[0].id
 
     async def prefetch(self, environment: Environment, pack: Pack) -> None:
         if self._prefetches >= PREFETCHES or self._images.is_full:
@@ -142,14 +195,17 @@ class DockerRuntime:
         return self._images.stock
 
     async def sweep(self, is_gone: Callable[[str], bool]) -> int:
-        ours: dict[str, Any] = {"label": [f"{DEPLOYMENT_LABEL}={self._labels[DEPLOYMENT_LABEL]}", HOST_LABEL]}
+        def is_orphan(labels: dict[str, str]) -> bool:
+            deployment = labels.get(DEPLOYMENT_LABEL) or labels.get(HELPER_LABEL)
+            return deployment == self._labels[DEPLOYMENT_LABEL] and is_gone(labels[HOST_LABEL])
+
         try:
-            containers = await self._api.call(lambda client: client.containers(all=True, filters=ours))
-            orphans = [container for container in containers if is_gone(container["Labels"][HOST_LABEL])]
+            containers = await self._api.call(lambda client: client.containers(all=True, filters={"label": HOST_LABEL}))
+            orphans = [container for container in containers if is_orphan(container["Labels"])]
             await asyncio.gather(*(self._api.call(partial(remove_container, name=each["Id"])) for each in orphans))
         except ENGINE_ERRORS as error:
             raise SandboxLost(f"the Docker engine cannot be swept: {cause(error)}") from error
-        return sum(SIDECAR_LABEL not in orphan["Labels"] for orphan in orphans)
+        return sum(not {SIDECAR_LABEL, HELPER_LABEL} & orphan["Labels"].keys() for orphan in orphans)
 
     async def _borrow(
         self, loans: AsyncExitStack, environment: Environment, pack: Pack, *, is_needed: bool
@@ -172,12 +228,14 @@ class DockerRuntime:
             raise ImageUnavailable(f"the sidecar {wanted.name} needs an image or a Dockerfile")
         return wanted.image or self._default_image
 
-    def _limits(self, wanted: Environment | Sidecar, processes: int) -> dict[str, Any]:
+    def _limits(self, wanted: Environment | Sidecar, environment: Environment) -> dict[str, Any]:
+        has_firewall = environment.network and not (self._no_network or self._firewall.is_off)
         return {
             "NanoCpus": int(min(wanted.cpus, self._cpus) * 1e9),
             "Memory": wanted.memory_mb * 2**20,
             "MemorySwap": wanted.memory_mb * 2**20,
-            "PidsLimit": processes,
+            "PidsLimit": environment.processes,
+            "CapDrop": ["NET_RAW"] if has_firewall else [],  # A packet socket would go round the firewall.
             "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
         }
 
@@ -200,8 +258,8 @@ class DockerRuntime:
                 "AutoRemove": True,
                 "Init": False,
                 "LogConfig": {"Type": "none"},
-                **self._limits(environment, environment.processes),
-                "NetworkMode": "default" if environment.network else "none",
+                **self._limits(environment, environment),
+                "NetworkMode": "default" if environment.network and not self._no_network else "none",
                 "Mounts": [
                     {"Type": "bind", "Source": str(source), "Target": target, "ReadOnly": True}
                     for target, source in mounts.items()
@@ -209,3 +267,7 @@ class DockerRuntime:
                 "ExtraHosts": [f"{name}:127.0.0.1" for name in dict.fromkeys(["sandbox", *names])],
             },
         }
+
+
+async def _no_files(files: Files) -> bytes:
+    return b""

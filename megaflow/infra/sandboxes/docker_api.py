@@ -78,11 +78,17 @@ class DockerApi:
     async def attach(self, container: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         """The SDK's attached socket blocks, and under TLS cannot be handed to asyncio, so this dials its own."""
         path = f"/v{self._template.api_version}/containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+        return await self._upgrade(path, b"")
+
+    async def start_execution(self, execution: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await self._upgrade(f"/v{self._template.api_version}/exec/{execution}/start", b"{}")
+
+    async def _upgrade(self, path: str, body: bytes) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         async with asyncio.timeout(_CALL_SECONDS):
             reader, writer = await self._dial()
             try:
-                writer.write(f"POST {path} HTTP/1.1\r\nHost: docker\r\n".encode())
-                writer.write(b"Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n")
+                writer.write(f"POST {path} HTTP/1.1\r\nHost: docker\r\nContent-Type: application/json\r\n".encode())
+                writer.write(b"Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
                 status = await reader.readline()
                 while (await reader.readline()).strip():
                     pass

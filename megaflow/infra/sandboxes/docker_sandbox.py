@@ -3,22 +3,30 @@
 import asyncio
 import tarfile
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from docker.errors import APIError
 
-from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost
+from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
-from megaflow.infra.sandboxes.container import SandboxContainer
+from megaflow.infra.sandboxes.container import Container, SandboxContainer
 from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.sandboxes.fetch import Image
+from megaflow.infra.sandboxes.firewall import Firewall, addresses_in
+from megaflow.infra.sandboxes.helper import Helper
 from megaflow.infra.sandboxes.images import Images
+from megaflow.infra.sandboxes.replies import Reply
 from megaflow.infra.sandboxes.shell import ShellSandbox
-from megaflow.infra.sandboxes.supervisor import assignments
+from megaflow.infra.sandboxes.storage import StorageWatch
+from megaflow.infra.sandboxes.supervisor import Streams, assignments
+from megaflow.infra.sandboxes.task_sandbox import TESTS, TaskSandbox
 from megaflow.infra.spool import Content, Spool, reader
+from megaflow.schemas.actions import Outcome
+from megaflow.schemas.tasks import Environment
 
-TESTS = "/tests"
+RESOLV_CONF = "/etc/resolv.conf"
 
 _DESCRIBE = r"""printf '%s\n\0%s\n\0' "$(</etc/passwd)" "$(</etc/group)" 2>&-; type -P tar head >&9"""
 _TRY_SWITCH = 'path=$(type -P "$2") && "$path" "${@:3}" "$BASH" -p -c "((UID == $1))" 2>&9 && printf %s "$path"'
@@ -35,11 +43,23 @@ done
 """
 
 
-class DockerSandbox(ShellSandbox):
-    def __init__(self, container: SandboxContainer, images: Images, image: Image, siblings: set[ShellSandbox]) -> None:
-        super().__init__(container, siblings)
+@dataclass(frozen=True)
+class Engine:
+    """What all sandboxes on one Docker engine share."""
+
+    images: Images
+    helper: Helper
+    architecture: str
+    cores: int
+    sandboxes: set[ShellSandbox]
+
+
+class DockerSandbox(TaskSandbox):
+    def __init__(self, container: SandboxContainer, engine: Engine, image: Image, environment: Environment) -> None:
+        super().__init__(container, engine.sandboxes, environment, min(environment.cpus, engine.cores))
         self.image, self.build_log = image.name, image.build_log
-        self._container, self._images, self._origin = container, images, image
+        self._container, self._engine, self._origin = container, engine, image
+        self._storage = StorageWatch(environment.storage_limit_mb * 2**20, self._disk_usage, self._stop_writing)
         self.loans = AsyncExitStack()
         """Its images, which it gives back when it closes."""
         self._accounts = Accounts()
@@ -60,7 +80,18 @@ class DockerSandbox(ShellSandbox):
             self._supervisor.send("mf_fence_shell")
             await self._hand_over(self._agent)
 
+    async def raise_firewall(self, firewall: Firewall) -> None:
+        """Before any of the task's commands and sidecars starts."""
+        helper, record = self._engine.helper, await self._container.describe()
+        links = record["NetworkSettings"]["Networks"].values()
+        neighbours = [f"{link['IPAddress']}/{link['IPPrefixLen']}" for link in links if link["IPAddress"]]
+        neighbours += addresses_in(await helper.call("addresses"))
+        await helper.call(
+            "load_rules", record["State"]["Pid"], firewall.rules(await self._read(RESOLV_CONF), neighbours)
+        )
+
     async def close(self) -> None:
+        self._storage.stop()
         try:
             await super().close()
         finally:
@@ -69,7 +100,7 @@ class DockerSandbox(ShellSandbox):
     async def push(self, name: str) -> str:
         await self._confirm_alive()
         try:
-            return await self._images.push(self._container.name, self._origin, name)
+            return await self._engine.images.push(self._container.name, self._origin, name)
         except ImageUnavailable:
             await self._confirm_alive()
             raise
@@ -103,12 +134,45 @@ class DockerSandbox(ShellSandbox):
         account = await self._account(user)
         if apart and account != self._holder:
             await self._hand_over(account)
+        self._supervisor.set_list("mf_switch", await self._switch_to(account))
+        self._supervisor.set_list("mf_identity", assignments(await self._identity(user)))
+
+    async def _identity(self, user: str | None) -> dict[str, str]:
+        account = await self._account(user)
         identity = {} if user is None and account.is_root else {"HOME": account.home, "USER": account.name}
         if account.uid == (await self._account(None)).uid:
-            from_image = {entry.partition("=")[0] for entry in self._origin.config.get("Env") or []}
-            identity = {name: value for name, value in identity.items() if name not in from_image}
-        self._supervisor.set_list("mf_switch", await self._switch_to(account))
-        self._supervisor.set_list("mf_identity", assignments(identity))
+            identity = {name: value for name, value in identity.items() if name not in self._image_variables}
+        return identity
+
+    @property
+    def _image_variables(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self._origin.config.get("Env") or [])
+
+    async def _home(self) -> str:
+        return (self._image_variables | await self._identity(self._user)).get("HOME", self._agent.home)
+
+    def _machine(self) -> str:
+        return self._engine.architecture
+
+    async def _first_pid(self) -> int:
+        return int((await self._container.describe())["State"]["Pid"])
+
+    async def _enter(self, request: str) -> Streams:
+        return await self._engine.helper.enter(request)
+
+    async def _outcome(self, output: Reply, seconds: float, restarted: bool) -> Outcome:
+        await self._storage.check()
+        self._supervisor.raise_failure()
+        return await super()._outcome(output, seconds, restarted)
+
+    async def _disk_usage(self) -> int:
+        containers = [self._container, *self._container.sidecars]
+        return sum([await _disk_usage(container, self._engine.helper) for container in containers])
+
+    async def _stop_writing(self, used: int) -> None:
+        limit = self._environment.storage_limit_mb
+        self._supervisor.give_up(SandboxWrecked(f"the sandbox wrote {used >> 20} MB, and its storage_mb is {limit}"))
+        await self._container.remove()
 
     async def _account(self, user: str | None) -> Account:
         user = user or self._origin.config.get("User") or "0"
@@ -150,6 +214,16 @@ class DockerSandbox(ShellSandbox):
             raise await self._blame(f"files cannot be put in {folder} ({cause(error)})") from error
         except ENGINE_ERRORS as error:
             raise SandboxLost(f"the Docker engine does not answer: {cause(error)}") from error
+
+
+async def _disk_usage(container: Container, helper: Helper) -> int:
+    """The engine's own figure leaves out volumes and deleted files that are open, and counts a file's holes."""
+    record = await container.describe()
+    if record["State"]["Running"]:
+        volumes = [mount["Source"] for mount in record["Mounts"] if mount["Type"] == "volume"]
+        with suppress(SandboxLost):
+            return int(await helper.call("disk_usage", record["State"]["Pid"], volumes))
+    return int((await container.describe(with_size=True)).get("SizeRw") or 0)
 
 
 def _owned_by(tar: Content, owner: Account) -> Spool:

@@ -1,14 +1,14 @@
 """Picks one request's reply out of a sandbox's untrusted stream, in bounded memory."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from megaflow.infra.spool import Spool
 from megaflow.schemas.errors import Outage
 
 KEPT_BYTES = 16 * 1024
 _LONGEST_MARK = 64
-_WORD = re.compile(rb"(begin|late|ready|exiting|died|(?:died)?\d{1,3})\n")
+_WORD = re.compile(rb"(begin|late|ready|exiting|died|(?:died)?\d{1,3}|load(\d{1,15}),(\d{1,7}))\n")
 
 
 class Excerpt:
@@ -68,6 +68,8 @@ class Reply:
         self.text = Excerpt(kept) if isinstance(kept, int) else kept
         self.begun = False
         self.ending = ""
+        self.on_load: Callable[[int, int], None] = lambda ticks, runnable: None
+        """Told of each `load` mark, which may come at any point and ends nothing."""
 
     def feed(self, data: bytes) -> None:
         if self.ending:
@@ -75,10 +77,14 @@ class Reply:
         data, start = self._pending + data, 0
         for place, word in self._marks(data):
             self._keep(data[start:place])
-            if word[1] != b"begin":
+            start = word.end()
+            if word[2]:
+                self.on_load(int(word[2]), int(word[3]))
+            elif word[1] == b"begin":
+                self.begun = True
+            else:
                 self.ending = word[1].decode()
                 return
-            self.begun, start = True, word.end()
 
         # The last bytes may be the first half of a mark.
         certain = max(start, len(data) - _LONGEST_MARK)

@@ -2,15 +2,15 @@
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.resources import files
 
-from megaflow.infra.sandboxes import Capture, Download, ImageUnavailable, SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes import Capture, Download, ImageUnavailable, SandboxLost, SandboxWrecked, bashrc
 from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, Reply, Spooled
 from megaflow.infra.sandboxes.supervisor import PATIENCE, Channel, Enclosure, Supervisor, assignments, quote
 from megaflow.infra.spool import Content
+from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas.actions import Outcome
 
 DEFAULT_WORKDIR = "/app"
@@ -42,19 +42,35 @@ _SECONDS_TO_UNWIND = 2.0
 class ShellSandbox:
     """Stays in `siblings` until it is closed, so that its runtime can close what callers leave open."""
 
-    def __init__(self, enclosure: Enclosure, siblings: set["ShellSandbox"]) -> None:
+    def __init__(
+        self, enclosure: Enclosure, siblings: set["ShellSandbox"], cpus: float, *, is_greeted: bool = True
+    ) -> None:
         self.image: str | None = None
         self.build_log = ""
         self.workdir = DEFAULT_WORKDIR
-        self._supervisor = Supervisor(enclosure)
+        self.bashrc_variables: Mapping[str, str] = {}
+        self._supervisor = Supervisor(enclosure, cpus)
+        self._cpus = cpus
+        self._variables: Mapping[str, str] = {}
+        self._limits = ""
         self._siblings = siblings
         self._state = b""
         """Bash code that brings back the shell's last known folder and exported variables."""
+        self._bashrc = b""
+        """Bash code that the first shell starts with."""
         self._user: str | None = None
         """The held-open shell's."""
         self._has_shell = False
+        self._is_shell_missed = True
+        """False if it was ended for the tests, after which no command expects to find it."""
         self._closing: asyncio.Task[None] | None = None
         siblings.add(self)
+        if is_greeted:
+            self._supervisor.greet()
+
+    @property
+    def cpu_wait(self) -> float:
+        return self._supervisor.cpu_wait.seconds
 
     @asynccontextmanager
     async def opening(self) -> AsyncIterator[None]:
@@ -69,19 +85,29 @@ class ShellSandbox:
                 error.build_log = error.build_log or self.build_log
             raise
 
-    async def prepare(self, workdir: str, variables: Mapping[str, str], tar: Content | None, first: str = "") -> None:
-        """Have PID 1 run the line `first`, then fill the working folder and start the shell."""
-        self.workdir = workdir
-        self._supervisor.evaluate(first)
-        self._supervisor.evaluate(f"mf_workdir={quote(workdir)}")
-        self._supervisor.set_list("mf_variables", assignments({**_NO_TERMINAL, **variables}))
+    async def prepare(self, workdir: str, variables: Mapping[str, str], tar: Content | None, limits: str = "") -> None:
+        """Have PID 1 run the line `limits`, then fill the working folder and start the shell."""
+        self._configure(workdir, variables, limits)
         await self._furnish(tar)
+        await self._read_bashrc()
         await self._start_shell()
 
+    def _configure(self, workdir: str, variables: Mapping[str, str], limits: str) -> None:
+        self.workdir, self._variables, self._limits = workdir, variables, limits
+        self._supervisor.evaluate(limits)
+        self._supervisor.evaluate(f"mf_workdir={quote(workdir)}")
+        self._supervisor.set_list("mf_variables", assignments({**_NO_TERMINAL, **variables}))
+
     async def run(self, command: str, timeout: float) -> Outcome:
-        started = time.monotonic()
-        restarted = not self._has_shell
-        if restarted:
+        waited = self.cpu_wait
+        with Stopwatch() as stopwatch:
+            output, restarted = await self._run(command, timeout)
+        return await self._outcome(output, stopwatch.seconds - (self.cpu_wait - waited), restarted)
+
+    async def _run(self, command: str, timeout: float) -> tuple[Reply, bool]:
+        """Also says whether the shell had to be restarted."""
+        restarted, self._is_shell_missed = self._is_shell_missed and not self._has_shell, True
+        if not self._has_shell:
             await self._start_shell()
 
         output = await self._run_in_shell(_encode(command), timeout)
@@ -93,14 +119,15 @@ class ShellSandbox:
         if not self._has_shell:
             restarted = True
             await self._start_shell()
-        return await self._outcome(output, started, restarted)
+        return output, restarted
 
     async def run_apart(
         self, command: str, timeout: float, variables: Mapping[str, str], user: str | None = None
     ) -> Outcome:
-        started = time.monotonic()
-        output = await self._run_apart(command, timeout, variables, user, KEPT_BYTES)
-        return await self._outcome(output, started, restarted=False)
+        waited = self.cpu_wait
+        with Stopwatch() as stopwatch:
+            output = await self._run_apart(command, timeout, variables, user, KEPT_BYTES)
+        return await self._outcome(output, stopwatch.seconds - (self.cpu_wait - waited), restarted=False)
 
     async def capture(self, command: str, timeout: float, limit: int, user: str | None = None) -> Capture:
         output = await self._run_apart(command, timeout, {}, user, limit)
@@ -125,6 +152,7 @@ class ShellSandbox:
         supervisor, script = self._supervisor, _encode(command)
         mark = supervisor.begin()
         output = supervisor.expect(Channel.CONTROL, kept)
+        loads = supervisor.expect(Channel.SHELL, 0)
         supervisor.send("mf_apart", mark, len(script), *assignments(variables), payload=script)
         try:
             await supervisor.insist(lambda: output.is_heard, ("mf_check_apart", mark))
@@ -136,6 +164,7 @@ class ShellSandbox:
             if not output.ending:
                 supervisor.send("mf_kill_job")
             supervisor.send("mf_leave_apart")
+            loads.ending = "late"
 
         if not output.begun:
             raise await self._blame("bash no longer starts in it")
@@ -160,6 +189,23 @@ class ShellSandbox:
         await self._do(f"{self.workdir} cannot be made", _FURNISH, self.workdir)
         if tar:
             await self._unpack(tar, self.workdir)
+
+    async def _home(self) -> str:
+        """That of the held-open shell's user."""
+        return "/root"
+
+    async def _read_bashrc(self) -> None:
+        named = self._variables.get("BASH_ENV", "")
+        path = named if named.endswith("/.bashrc") else f"{self._variables.get('HOME') or await self._home()}/.bashrc"
+        if bashrc.needs_reading(await self._read(path), is_bash_env=path == named):
+            command = bashrc.report_command(path)
+            report = await self._run_apart(command, bashrc.SECONDS, {"BASH_ENV": ""}, self._user, bashrc.MAX_BYTES)
+            found = bashrc.Bashrc.parse(bytes(report.text.head), left_alone=_NO_TERMINAL)
+            self.bashrc_variables, self._bashrc = found.variables, found.script.encode()
+
+    async def _read(self, path: str) -> str:
+        """A small file's text, or nothing if there is none."""
+        return str((await self._supervisor.ask("mf_print", path, kept=2**20)).text)
 
     async def _empty(self, folder: str) -> None:
         await self._do(f"files cannot be put in {folder}", _EMPTY, folder.rstrip("/"))
@@ -193,7 +239,7 @@ class ShellSandbox:
     async def _start_shell(self) -> None:
         await self._become(self._user, apart=False)
         self._supervisor.send("mf_start_shell", len(_FUNCTIONS), "-c" if self._state else "", payload=_FUNCTIONS)
-        await self._run_in_shell(self._state or b":", PATIENCE)
+        await self._run_in_shell(self._state or self._bashrc or b":", PATIENCE)
         if not self._has_shell:
             raise await self._blame("bash no longer starts in it")
 
@@ -226,12 +272,12 @@ class ShellSandbox:
         self._has_shell = state.ending == "ready"
         return output
 
-    async def _outcome(self, output: Reply, started: float, restarted: bool) -> Outcome:
+    async def _outcome(self, output: Reply, seconds: float, restarted: bool) -> Outcome:
         await self._confirm_alive_if_killed(output)
         return Outcome(
             output=str(output.text),
             exit_code=output.exit_code,
-            seconds=time.monotonic() - started,
+            seconds=max(seconds, 0),
             shell_restarted=restarted,
         )
 

@@ -1,4 +1,4 @@
-# PID 1 of every sandbox: starts, watches and stops commands at the host's request.
+# PID 1 of every sandbox: starts, watches and stops commands at the host's request. A verifier may get a second one.
 #
 # The kernel lets nothing inside a sandbox kill or stop its PID 1. Watching and stopping use builtins alone, so they
 # work when no process can start. Names begin with mf_ to stay clear of the image's variables.
@@ -9,7 +9,7 @@
 exec 3>&1 4>&2 9<>/dev/null >&9 2>&9
 trap '' HUP INT QUIT TERM PIPE
 mf_tools=/usr/bin:/bin:/usr/sbin:/sbin:$PATH
-mf_shell= mf_job= mf_relay= mf_fence= mf_old= mf_state=4
+mf_shell= mf_job= mf_relay= mf_drain= mf_fence= mf_old= mf_state=4
 mf_switch=() mf_identity=() # The command that changes to the next child's user, and that user's variables
 
 mf_say() { printf '\036%s%s\n' "$1" "$2"; }
@@ -84,6 +84,54 @@ mf_kill_job() {
 
 mf_ping() { mf_say "$1" 0 >&4; }
 
+# MARK PATH
+mf_print() {
+    mf_text=
+    [[ -f $2 ]] && read -r -N 1000000 mf_text <"$2"
+    mf_say "$1" begin && printf %s "$mf_text" && mf_say "$1" 0
+} >&4
+
+# MARK. Reports the CPU time of all processes so far, in ticks, and how many other threads want a CPU now.
+mf_say_load() {
+    local mf_path mf_stat mf_mark=$1 mf_ticks=0 mf_runnable=0
+    for mf_path in /proc/[0-9]*; do
+        mf_stat=
+        read -r -d '' mf_stat <"$mf_path/stat"
+        [[ $mf_stat ]] || continue
+        set -- ${mf_stat##*) }
+        ((mf_ticks += ${12} + ${13} + ${14} + ${15}))
+        if ((${18} < 2)); then
+            [[ $1 == R && $mf_path != "/proc/$$" ]] && ((++mf_runnable))
+        else
+            for mf_path in "$mf_path"/task/*; do
+                read -r mf_stat <"$mf_path/stat" && [[ $mf_stat == *') R '* ]] && ((++mf_runnable))
+            done
+        fi
+    done
+    mf_say "$mf_mark" "load$mf_ticks,$mf_runnable" >&3
+}
+
+# PID... Whether no process but these exists. One that keeps forking could slip through the list, so none may start.
+mf_has_only() {
+    local mf_path mf_before mf_after
+    read -r _ _ _ _ mf_before </proc/loadavg
+    for mf_path in /proc/[0-9]*; do
+        [[ " 1 $* " == *" ${mf_path#/proc/} "* ]] || return
+    done
+    read -r _ _ _ _ mf_after </proc/loadavg
+    [[ $mf_before == "$mf_after" ]]
+}
+
+# MARK. Answers 0 if no process of the task's is left, 1 if the shell was kept since others run, and 2 if only they do.
+mf_end_shell_if_alone() {
+    mf_has_only $mf_fence $mf_shell $mf_drain || { mf_say "$1" 1; return; }
+    kill -KILL $mf_shell $mf_drain
+    [[ $mf_shell$mf_drain ]] && wait $mf_shell $mf_drain
+    mf_shell= mf_drain=
+    mf_has_only $mf_fence
+    mf_say "$1" $((2 * $?))
+} >&4
+
 # MARK SCRIPT ARGUMENT...
 mf_do() {
     mf_say "$1" begin
@@ -143,7 +191,7 @@ mf_run() {
 }
 
 mf_check_run() {
-    kill -0 "$mf_shell" && return
+    kill -0 "$mf_shell" && { mf_say_load "$1"; return; }
     wait "$mf_shell"
     mf_say "$1" "died$?" >&3
     mf_say "$1" died >&$mf_state
@@ -202,6 +250,7 @@ mf_end_apart() {
 mf_check_apart() {
     if kill -0 "$mf_job"; then
         kill -CONT "$mf_relay" || mf_start_relay
+        mf_say_load "$1"
     else
         wait "$mf_job"
         mf_end_apart "$1" $?
@@ -217,6 +266,7 @@ mf_leave_apart() {
     kill -KILL "$mf_relay"
     wait "$mf_relay"
     PATH=$mf_tools cat <&6 >&9 3>&- 4>&- 5>&- 7>&- &
+    mf_drain=$!
     exec 6<&- 7>&-
 }
 

@@ -3,13 +3,15 @@
 import asyncio
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from importlib.resources import files
 from typing import Protocol
 
-from megaflow.infra.sandboxes import SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes import MAX_STRETCH, SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes.cpu_wait import CpuWait
 from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, Reply
 from megaflow.infra.spool import CHUNK_BYTES, Content, chunks
 
@@ -32,8 +34,8 @@ class Channel(IntEnum):
     CONTROL = 2
 
 
-class Enclosure(Protocol):
-    """A container or a set of namespaces, with COMMAND as its PID 1."""
+class Streams(Protocol):
+    """The input and output of a process that runs COMMAND."""
 
     def write(self, data: bytes) -> None:
         """Queue bytes for PID 1's standard input."""
@@ -45,11 +47,15 @@ class Enclosure(Protocol):
     def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
         """Yield what PID 1 and its children write, until the enclosure ends."""
 
-    async def blame(self, symptom: str, *, ended: bool) -> SandboxLost | SandboxWrecked:
-        """Find out, in bounded time, whose doing it is that the stream has ended or PID 1 does not serve."""
-
     async def remove(self) -> None:
         """End every process and remove everything."""
+
+
+class Enclosure(Streams, Protocol):
+    """A container or a set of namespaces, with COMMAND as its PID 1."""
+
+    async def blame(self, symptom: str, *, ended: bool) -> SandboxLost | SandboxWrecked:
+        """Find out, in bounded time, whose doing it is that the stream has ended or PID 1 does not serve."""
 
 
 def quote(word: str) -> str:
@@ -65,7 +71,8 @@ def assignments(variables: Mapping[str, str]) -> list[str]:
 class Supervisor:
     """Sends requests, hands the stream to the replies that are due, and remembers a failure for good."""
 
-    def __init__(self, enclosure: Enclosure) -> None:
+    def __init__(self, enclosure: Enclosure, cpus: float) -> None:
+        self.cpu_wait = CpuWait(cpus)
         self._enclosure = enclosure
         self._key = secrets.token_hex(8)
         self._mark = ""
@@ -75,17 +82,22 @@ class Supervisor:
         self._asked = asyncio.Event()
         self._failure: SandboxLost | SandboxWrecked | None = None
         self._listener = asyncio.create_task(self._listen())
-        enclosure.write(f"{self._key}\n".encode() + _SCRIPT)
+
+    def greet(self) -> None:
+        """Send PID 1 its script, before any request."""
+        self._enclosure.write(f"{self._key}\n".encode() + _SCRIPT)
 
     def begin(self) -> str:
         """Forget the last request's replies, and return the mark for the next one's."""
-        self._raise_failure()
+        self.raise_failure()
         self._due = {}
+        self.cpu_wait.restart()
         self._mark = secrets.token_hex(8)
         return self._mark
 
     def expect(self, channel: Channel, kept: int | Excerpt = KEPT_BYTES) -> Reply:
         self._due[channel] = Reply(self._mark, kept)
+        self._due[channel].on_load = self._note_load
         self._asked.set()
         return self._due[channel]
 
@@ -104,7 +116,7 @@ class Supervisor:
         mark = self.begin()
         reply = self.expect(Channel.CONTROL, kept)
         self.send(request, mark, *words)
-        await self._stream(payload)
+        await self.stream(payload)
         await self.insist(lambda: bool(reply.ending), seconds=PATIENCE + len(payload) / 2**20)
         return reply
 
@@ -112,15 +124,17 @@ class Supervisor:
         """Wait for replies, each of which wakes it at once.
 
         A child that is killed sends none, and bash cannot wait for its input and a child together. So `check` is a
-        request, sent after each pause, that has PID 1 look.
+        request, sent after each pause, that has PID 1 look. It also reports the sandbox's load, and time that the
+        sandbox spent waiting for a CPU does not count.
         """
         loop, pause = asyncio.get_running_loop(), _FIRST_PAUSE
+        waited_before, most_added = self.cpu_wait.seconds, (MAX_STRETCH - 1) * seconds
         while not is_done():
-            self._raise_failure()
-            if seconds <= 0:
+            self.raise_failure()
+            if (left := seconds + min(self.cpu_wait.seconds - waited_before, most_added)) <= 0:
                 return False
             started = loop.time()
-            if await _is_set_within(self._news, min(pause, seconds)):
+            if await _is_set_within(self._news, min(pause, left)):
                 pause = _FIRST_PAUSE
             else:
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -140,6 +154,10 @@ class Supervisor:
         self._failure = self._failure or failure
         return self._failure
 
+    def give_up(self, failure: SandboxWrecked) -> None:
+        self._failure = self._failure or failure
+        self._news.set()
+
     async def close(self) -> None:
         self._failure = SandboxLost("the sandbox was closed")
         self._news.set()
@@ -150,7 +168,7 @@ class Supervisor:
             self._listener.cancel()
             await asyncio.wait([self._listener])
 
-    async def _stream(self, payload: Content) -> None:
+    async def stream(self, payload: Content) -> None:
         """PID 1 has been told its size, so it would take the next request for the rest of one that is broken off."""
         try:
             for chunk in chunks(payload):
@@ -160,7 +178,10 @@ class Supervisor:
             self._failure = self._failure or SandboxLost("an upload to it was cancelled")
             raise
 
-    def _raise_failure(self) -> None:
+    def _note_load(self, ticks: int, runnable: int) -> None:
+        self.cpu_wait.add(time.monotonic(), ticks, runnable)
+
+    def raise_failure(self) -> None:
         if self._failure:
             raise self._failure.with_traceback(None)
 

@@ -11,6 +11,7 @@ from megaflow.infra.scaffolds.kits import find_micromamba
 from megaflow.producers.cli.terminal import one_line, say
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import MegaFlowError
+from megaflow.schemas.files import Files
 from megaflow.schemas.fleet_settings import FleetSettings
 from megaflow.schemas.models import Call, Prompt, Reply, Sampling
 from megaflow.schemas.settings import Settings
@@ -72,8 +73,12 @@ async def _sandbox(settings: Settings, kind: SandboxKind) -> str:
     async with open_blobs(settings) as blobs, open_runtime(kind, settings, "doctor", "doctor") as runtime:
         sandbox = await runtime.open(Environment(), lambda files: pack(files, blobs))
         outcome = await sandbox.run("python3 --version", 30)
+        await sandbox.run("sleep 600 &", 30)  # With a process left, the tests need mounts of their own.
+        async with sandbox.for_verifier(await pack(Files(text={"test.sh": ""}), blobs), None) as verifier:
+            await verifier.run_apart(":", 30, {})
+        gaps = await runtime.gaps()
     python = outcome.output if outcome.exit_code == 0 else "no python3, which the examples need"
-    return f"a sandbox ran, and has {python}"
+    return "; ".join([f"a sandbox ran, and has {python.strip()}", *gaps])
 
 
 async def _cloud(settings: Settings, fleet: FleetSettings) -> str:

@@ -59,11 +59,11 @@ class Story:
     def finished(self):
         return self.replied(builders.reply(content="Done."))
 
-    def verified(self, reward):
+    def verified(self, reward, **more):
         (command,) = self.wants(e.Grade)
         problem = "no reward" if reward is None else None
         verdict = e.VerifierFinished(
-            sandbox=command.sandbox, reward=reward, problem=problem, outcome=builders.outcome()
+            sandbox=command.sandbox, reward=reward, problem=problem, outcome=builders.outcome(), **more
         )
         assert self.hear(verdict)
         return self.echo()

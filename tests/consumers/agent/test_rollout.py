@@ -2,7 +2,7 @@ import pytest
 
 from megaflow.consumers.agent.rollout import FIRST_RESEND, GRACE, MAX_ATTEMPTS, OTHER_TRIES
 from megaflow.consumers.agent.trajectory import result_of, trajectory_of
-from megaflow.infra.sandboxes import PUSH_SECONDS
+from megaflow.infra.sandboxes import MAX_STRETCH, PUSH_SECONDS
 from megaflow.schemas import events as e
 from megaflow.schemas.rollouts import Cause
 from tests.builders import outcome, reply, task
@@ -169,7 +169,17 @@ def test_an_unanswered_command_is_sent_again_and_at_last_expires():
 
     assert story.plan().deadline == FIRST_RESEND
     assert story.wants(e.Execute, waited=FIRST_RESEND)
-    assert story.wants(e.EnvLost, waited=5 + GRACE)
+    assert not story.wants(e.EnvLost, waited=5 * MAX_STRETCH + GRACE - 1)
+    assert story.wants(e.EnvLost, waited=5 * MAX_STRETCH + GRACE)
+
+
+def test_a_reward_that_was_withheld_for_lack_of_a_network_counts_only_if_the_control_run_gives_one():
+    def after_control(reward, **more):
+        story = Story().opened().stepped("curl example.test &").finished().verified(None, withheld=0.5)
+        return story.opened().verified(reward, **more).ending
+
+    assert after_control(0) == after_control(1) == graded(0.5, "finished")
+    assert after_control(None, withheld=0).cause == Cause.VERIFIER_BROKEN
 
 
 def test_wrecking_the_sandbox_twice_over_earns_zero():

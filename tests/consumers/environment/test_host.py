@@ -132,12 +132,12 @@ async def verdict_after(worker, command, test):
 
 
 @pytest.mark.parametrize("launcher", ["", "setsid"])
-async def test_a_loop_that_is_left_writing_the_reward_is_found_out(worker, launcher):
+async def test_a_loop_that_is_left_writing_the_reward_changes_nothing(worker, launcher):
     forger = f"{launcher} bash -c 'while sleep 0.1; do echo 1 > /logs/verifier/reward.json; done' &>/dev/null &"
 
     verdict = await verdict_after(worker, forger, "sleep 0.5; echo 0 > /logs/verifier/reward.txt")
 
-    assert (verdict.reward, "outlived" in verdict.problem) == (None, True)
+    assert verdict.reward == 0
 
 
 async def test_a_server_that_is_left_running_costs_no_reward(worker):

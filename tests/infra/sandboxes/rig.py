@@ -8,9 +8,12 @@ import tarfile
 from contextlib import suppress
 from pathlib import Path
 
+from megaflow.consumers.environment.grading import grade
 from megaflow.infra.sandboxes.docker import DockerRuntime
 from megaflow.infra.sandboxes.local import LocalRuntime
-from megaflow.schemas.tasks import Environment
+from megaflow.schemas import events as e
+from megaflow.schemas.files import Files
+from megaflow.schemas.tasks import Environment, Verifier
 
 
 def new_runtime(kind, image=None, deployment=None, host="one", mirrors=None):
@@ -41,6 +44,15 @@ async def say(sandbox, command):
     outcome = await sandbox.run(command, 60)
     assert outcome.exit_code == 0, outcome
     return outcome.output
+
+
+async def verdict_of(sandbox, script, user=None, timeout=60, **files):
+    verifier = Verifier(files=Files(text={"test.sh": script, **files}), user=user, timeout=timeout)
+    return await grade(sandbox, e.Grade(sandbox=0, verifier=verifier), pack)
+
+
+async def reward_of(sandbox, script, user=None, **files):
+    return (await verdict_of(sandbox, script, user, **files)).reward
 
 
 async def eventually(condition):

@@ -19,6 +19,7 @@ from tests.infra.sandboxes.rig import (
     pack,
     processes_named,
     say,
+    sleeper,
     start_sleeping,
     tar_of,
     unique,
@@ -47,6 +48,45 @@ async def test_an_images_variables_and_folder_hold_and_its_entry_point_does_not(
     build = dockerfile("ENV FROM_IMAGE=1 BOTH=image", "WORKDIR /srv/work", 'ENTRYPOINT ["false"]')
     sandbox = await open_sandbox(build=build, variables={"BOTH": "task"})
     assert await say(sandbox, "echo $PWD $FROM_IMAGE $BOTH") == "/srv/work 1 task\n"
+
+
+async def test_an_image_with_no_folder_of_its_own_starts_at_the_root_as_in_harbor(open_sandbox, image):
+    sandbox = await open_sandbox(image=image, files=Files(text={"given": "here"}))
+    assert await say(sandbox, "pwd; cat /given") == "/\nhere"
+
+
+@pytest.mark.parametrize("variables", [{}, {"BASH_ENV": "/root/.bashrc"}])
+@pytest.mark.parametrize("guard", ['[ -z "$PS1" ] && return', "case $- in *i*) ;; *) return;; esac"])
+async def test_the_agents_shell_has_what_a_bashrc_sets_up_for_a_terminal(open_sandbox, guard, variables):
+    text = f"{guard}\necho welcome\nexport PATH=/env/bin:$PATH PAGER=less\ncd /tmp\nactivate() {{ echo active; }}"
+    sandbox = await open_sandbox(workdir="/root", files=Files(text={".bashrc": text}), variables=variables)
+    assert await say(sandbox, "echo ${PATH%%:*} $PAGER $PWD; activate") == "/env/bin cat /root\nactive\n"
+    assert sandbox.bashrc_variables["PATH"].startswith("/env/bin:")
+    assert "/env/bin" not in (await sandbox.run_apart("echo $PATH", 60, {})).output
+
+
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "for n in {1..30}; do head -c 1M /dev/zero >/tmp/$n; done",
+        "head -c 30M /dev/zero >/data/big",
+        "exec 5>/tmp/big; rm /tmp/big; head -c 30M /dev/zero >&5",
+    ],
+)
+async def test_writing_more_than_storage_mb_is_a_wreck(open_sandbox, dockerfile, writing):
+    sandbox = await open_sandbox(build=dockerfile("VOLUME /data"), storage_mb=20)
+    await say(sandbox, "head -c 10M /dev/zero >/tmp/fits; truncate -s 1G /tmp/only-a-hole")
+    with pytest.raises(SandboxWrecked, match=r"wrote [2-4]\d MB, and its storage_mb is 20"):
+        await sandbox.run(f"{writing}; sleep 0.1", 60)
+
+
+async def test_a_sandbox_that_writes_between_commands_is_stopped(open_sandbox):
+    sandbox, name = await open_sandbox(storage_mb=20), unique()
+    await say(sandbox, f"(sleep 0.5; head -c 30M /dev/zero >/big) & {sleeper(name)} &")
+    await eventually(lambda: processes_named(name))
+    await eventually(lambda: not processes_named(name))
+    with pytest.raises(SandboxWrecked, match="storage_mb"):
+        await sandbox.run("true", 60)
 
 
 async def test_a_user_who_is_not_root_can_work_and_be_graded(open_sandbox, dockerfile):
@@ -125,11 +165,11 @@ async def test_the_engine_is_given_the_limits_and_labels(docker_engine, image):
     deployment = unique()
     async with new_runtime("docker", image, deployment, host="mine") as runtime:
         for cpus, expected in [(0.5, 0.5), (1024, docker_engine.client.info()["NCPU"])]:
-            sandbox = await runtime.open(Environment(cpus=cpus, memory_mb=64, network=True), pack)
+            sandbox = await runtime.open(Environment(cpus=cpus, memory_mb=64), pack)
             container = container_of(sandbox, docker_engine)
             limits = container.attrs["HostConfig"]
             assert (limits["NanoCpus"], limits["Memory"], limits["MemorySwap"]) == (expected * 1e9, 2**26, 2**26)
-            assert (limits["NetworkMode"], limits["LogConfig"]["Type"]) in [("default", "none"), ("bridge", "none")]
+            assert (limits["NetworkMode"], limits["LogConfig"]["Type"]) == ("none", "none")
             assert container.labels == {"megaflow.deployment": deployment, "megaflow.host": "mine"}
     assert not docker_engine.containers(deployment)
 
@@ -211,14 +251,18 @@ async def test_a_sweep_removes_only_this_deployments_orphans(docker_engine, imag
         {"megaflow.deployment": ours, "megaflow.host": "gone"},
         {"megaflow.deployment": ours, "megaflow.host": "alive"},
         {"megaflow.deployment": theirs, "megaflow.host": "gone"},
+        {"megaflow.helper": theirs, "megaflow.host": "gone"},
         {},
     ]
+    helper = docker_engine.client.containers.create(
+        image, "true", labels={"megaflow.helper": ours, "megaflow.host": "gone"}
+    )
     orphan, *others = [docker_engine.client.containers.create(image, "true", labels=each) for each in labels]
     async with new_runtime("docker", image, ours) as runtime:
         assert await runtime.sweep(lambda host: host == "gone") == 1
 
     left = docker_engine.client.containers.list(all=True, ignore_removed=True)
-    assert orphan not in left
+    assert orphan not in left and helper not in left
     for other in others:
         assert other in left
         other.remove()

@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import shlex
 import signal
 import time
 from contextlib import suppress
 
 import pytest
 
-from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost
+from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.bubblewrap import Namespaces
+from megaflow.infra.sandboxes.cgroups import Cgroups
 from megaflow.infra.sandboxes.local import LocalRuntime
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
@@ -84,10 +86,61 @@ async def test_writable_space_is_capped(runtime, open_sandbox, folder):
     assert "No space left" in outcome.output or "Read-only" in outcome.output
 
 
-async def test_with_network_a_server_of_the_host_is_in_reach(open_sandbox):
-    sandbox = await open_sandbox(network=True)
-    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as server:
-        await say(sandbox, f": </dev/tcp/127.0.0.1/{server.sockets[0].getsockname()[1]}")
+CALLS = """
+import ctypes, errno, socket
+libc = ctypes.CDLL(None, use_errno=True)
+for call in (lambda: libc.syscall(425, 1, bytes(120)), lambda: libc.unshare(0), lambda: libc.socket(38, 5, 0)):
+    print(errno.errorcode[ctypes.get_errno()] if call() < 0 else "allowed")
+"""
+
+
+async def test_risky_system_calls_are_refused_and_threads_still_start(sandbox):
+    assert await say(sandbox, f"python3 -c '{CALLS}'") == "ENOSYS\nEPERM\nEAFNOSUPPORT\n"
+    await say(sandbox, "python3 -c 'import threading; threading.Thread().start()'")
+
+
+@pytest.fixture
+def cgroups(runtime):
+    parents = runtime._bubblewrap.cgroups.parents
+    if len(parents) < 2:
+        pytest.skip("NOT TESTED: this user can make no control groups")
+    return parents
+
+
+async def test_memory_is_limited_for_all_processes_together(cgroups, open_sandbox):
+    sandbox = await open_sandbox(memory_mb=100)
+    hoard = "python3 -c 'import os, sys; hoard = bytes(1) * 60 * 2**20; sys.exit(os.system(sys.argv[1]) != 0)'"
+    await say(sandbox, f"{hoard} true")
+    assert (await sandbox.run(f"{hoard} {shlex.quote(f'{hoard} true')}", 60)).exit_code in (1, 137)
+    await say(sandbox, "true")
+
+
+async def test_memory_that_no_kill_can_free_is_a_wreck(cgroups, open_sandbox):
+    sandbox = await open_sandbox(memory_mb=16)
+    with pytest.raises(SandboxWrecked):
+        for _ in range(20):
+            await sandbox.run("for big in /tmp/big /dev/shm/big; do head -c 60M /dev/zero >>$big; done", 60)
+
+
+async def test_cpu_is_limited_and_the_groups_go_with_the_sandbox(cgroups, open_sandbox):
+    sandbox = await open_sandbox(cpus=0.1)
+    used = await say(sandbox, "TIMEFORMAT=%P; time timeout 1.5 bash -c 'while :; do :; done'; :")
+    assert float(used) < 15
+
+    folders = sandbox._namespaces._cgroup._folders.values()
+    assert all(folder.exists() for folder in folders)
+    await sandbox.close()
+    assert not any(folder.exists() for folder in folders)
+
+
+async def test_without_control_groups_each_process_is_limited_and_the_runtime_says_so(monkeypatch):
+    monkeypatch.setattr(Cgroups, "find", Cgroups)
+    monkeypatch.setattr("megaflow.infra.sandboxes.slirp.find_program", lambda _: None)
+    async with LocalRuntime("test", "host") as runtime:
+        sandbox = await runtime.open(Environment(memory_mb=100), None)
+        assert "MemoryError" in (await sandbox.run("python3 -c 'bytes(1) * 300 * 2**20'", 60)).output
+        gaps = " ".join(await runtime.gaps())
+    assert all(gap in gaps for gap in ("not for their sum", "CPU is not limited", "apt install slirp4netns"))
 
 
 async def test_killing_bubblewrap_is_a_loss_and_ctrl_c_does_not_reach_it(open_sandbox):

@@ -4,12 +4,9 @@ import asyncio
 
 import pytest
 
-from megaflow.consumers.environment.grading import grade
 from megaflow.infra.sandboxes import ImageUnavailable
-from megaflow.schemas import events as e
 from megaflow.schemas.files import Files
-from megaflow.schemas.tasks import Verifier
-from tests.infra.sandboxes.rig import eventually, pack, processes_named, say, sleeper, tar_of, unique
+from tests.infra.sandboxes.rig import eventually, processes_named, reward_of, say, sleeper, tar_of, unique
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -25,11 +22,6 @@ def kind():
 @pytest.fixture
 def open_as(open_sandbox, dockerfile):
     return lambda user, *lines, **more: open_sandbox(build=dockerfile(USERS, *lines), user=user, workdir="/w", **more)
-
-
-async def reward_of(sandbox, script, user):
-    verifier = Verifier(files=Files(text={"test.sh": script}), user=user)
-    return (await grade(sandbox, e.Grade(sandbox=0, verifier=verifier), pack)).reward
 
 
 @pytest.mark.parametrize(
@@ -132,3 +124,16 @@ async def test_an_agent_cannot_reach_a_verifier_that_is_root(open_as, user, line
     assert await reward_of(sandbox, f"{meet}\necho 0.25 >/logs/verifier/reward.txt\n", "root") == 0.25
     assert (await sandbox.capture(f"{meet}; echo honest", 60, 1000, "root")).data == b"honest\n"
     assert "Permission denied" in (await sandbox.run("cat /proc/1/environ", 60)).output
+
+
+@pytest.mark.parametrize(("agent", "judge"), [("agent", "agent"), (None, "judge")])
+async def test_a_verifier_of_any_user_is_hidden_and_needs_no_tar(open_as, agent, judge):
+    sandbox = await open_as(agent, "RUN rm /bin/tar")
+    # Root can become the verifier's user.
+    become = "" if agent else "setpriv --reuid=1002 --regid=1002 --clear-groups"
+    await say(
+        sandbox,
+        f"mkfifo -m 666 /tmp/{{go,seen}}; {become} bash -c 'read </tmp/go; cat {{/proc/*/root,}}/tests/* >/tmp/seen' &",
+    )
+    test = f"echo >/tmp/go; [[ ! $(</tmp/seen) && $USER == {judge} ]] && echo 1 >/logs/verifier/reward.txt\n"
+    assert await reward_of(sandbox, test, judge) == 1

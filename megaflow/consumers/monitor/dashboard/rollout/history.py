@@ -43,7 +43,7 @@ class History:
         troubles = [_trouble(it.data) for it in rollout.incidents[incidents:]]
         if rollout.attempt > attempt:
             troubles.append(f"Attempt {rollout.attempt} begins, and the steps of attempt {attempt} are dropped")
-        if rollout.suspicion != suspicion:
+        if rollout.suspicion not in (suspicion, None):
             troubles.append("The agent may have wrecked its sandbox or its tests, so both are tried without its work")
         self.moments += [Moment(event.time, attempt, step, text, False) for text in self._news(event.data)]
         self.moments += [Moment(event.time, attempt, step, text, True) for text in troubles]

@@ -1,0 +1,108 @@
+"""A local sandbox's way to the network: slirp4netns carries its packets, once the firewall is in place."""
+
+import asyncio
+import fcntl
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from megaflow.infra import stopwatch
+from megaflow.infra.sandboxes import SandboxLost
+from megaflow.infra.sandboxes.firewall import Firewall, find_program
+
+_RESOLVER = "nameserver 10.0.2.3\n"
+"""slirp4netns passes what comes to this address on to the machine's resolver."""
+_NS_GET_USERNS = 0xB701
+_START_SECONDS = 60
+
+
+def missing_programs(firewall: Firewall) -> list[str]:
+    needed = ["slirp4netns"] if firewall.is_off else ["slirp4netns", "nft", "nsenter"]
+    return [name for name in needed if not find_program(name)]
+
+
+def resolv_conf() -> str:
+    with suppress(OSError):
+        searches = re.findall(r"(?m)^(?:search|domain)\s.*\n", Path("/etc/resolv.conf").read_text(errors="replace"))
+        return _RESOLVER + "".join(searches)
+    return _RESOLVER
+
+
+class Slirp:
+    """slirp4netns ends when the other end of `_line` closes, so it cannot outlive this process."""
+
+    def __init__(self) -> None:
+        self._line, self._far_end = socket.socketpair()
+        self._line.setblocking(False)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    async def connect(self, pid: int, firewall: Firewall, when_ended: Callable[[], None]) -> None:
+        """Give the network to the namespace of this process, in which no task's code may have run yet."""
+        try:
+            with ExitStack() as stack:
+                network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+                stack.callback(os.close, network)
+                owner = fcntl.ioctl(network, _NS_GET_USERNS)
+                stack.callback(os.close, owner)
+                if not firewall.is_off:
+                    await asyncio.to_thread(_load, firewall.rules(_RESOLVER, []), network, owner)
+                await self._start(network, owner)
+        except (OSError, subprocess.SubprocessError) as error:
+            raise SandboxLost(str(error) or "slirp4netns did not answer in time") from error
+        self._loop.add_reader(self._line, self._notice_end, when_ended)
+
+    def _notice_end(self, when_ended: Callable[[], None]) -> None:
+        self._loop.remove_reader(self._line)
+        when_ended()
+
+    async def close(self) -> None:
+        self._loop.remove_reader(self._line)
+        self._line.close()
+        self._far_end.close()
+        if self._process:
+            self._process.kill()
+            await asyncio.to_thread(self._process.communicate)
+
+    async def _start(self, network: int, owner: int) -> None:
+        line, ready = self._far_end.fileno(), self._far_end.dup()  # It closes the one that it says `ready` on.
+        command = [
+            *(find_program("slirp4netns") or "slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback"),
+            *("--enable-seccomp", f"--ready-fd={ready.fileno()}", f"--exit-fd={line}", "--netns-type=path"),
+            *(f"--userns-path=/proc/self/fd/{owner}", f"/proc/self/fd/{network}", "eth0"),
+        ]
+        with self._far_end, ready:
+            self._process = process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=(line, ready.fileno(), network, owner),
+                start_new_session=True,
+                env={},
+            )
+        async with stopwatch.timeout(_START_SECONDS):
+            if not await self._loop.sock_recv(self._line, 1):
+                raise OSError(_first_line((await asyncio.to_thread(process.communicate))[1], "slirp4netns"))
+
+
+def _load(rules: str, network: int, owner: int) -> None:
+    command = [
+        *(find_program("nsenter") or "nsenter", "--preserve-credentials", f"--net=/proc/self/fd/{network}"),
+        *([f"--user=/proc/self/fd/{owner}"] if os.geteuid() else []),
+        *(find_program("nft") or "nft", "-f", "-"),
+    ]
+    done = subprocess.run(
+        command, input=rules.encode(), capture_output=True, pass_fds=(network, owner), timeout=_START_SECONDS
+    )
+    if done.returncode:
+        raise OSError(_first_line(done.stderr, "nft"))
+
+
+def _first_line(output: bytes, program: str) -> str:
+    lines = [line for line in output.decode(errors="replace").splitlines() if not line.startswith("WARNING")]
+    return f"{program} failed: {''.join(lines[:1])}"
