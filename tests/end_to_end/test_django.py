@@ -80,7 +80,7 @@ def run(megaflow, docker_engine, model, django_row):
         copies = [{"instance_id": name, "image": IMAGE, "problem_statement": f"<{name}>"} for name in scripts or ()]
         (megaflow.folder / "rows.json").write_text(json.dumps([django_row | it for it in copies] or [django_row]))
         model.script = lambda body: commands(*next(it for n, it in scripts.items() if f"<{n}>" in str(body)))(body)
-        options = ["--agent", agent, "--grading", grading, "--concurrency", 2, "--json"]
+        options = ["--agent", agent, *(["--grading", grading] if grading else []), "--concurrency", 2, "--json"]
         done = megaflow.start("run", "rows.json", *options).finished(1200)
         assert done.returncode == 0, done.out + done.err
         # A rollout's second verdict, if it has one, is the reference solution's.
@@ -99,9 +99,7 @@ def resolved(release, row, verdicts):
 
 def test_the_reference_gets_1_and_nothing_gets_0_as_swebench_agrees(run, django_row):
     verdicts = [
-        run(agent, grading)[django_row["instance_id"]]
-        for grading in ("official", "hardened")
-        for agent in ("oracle", "nop")
+        run(agent, grading)[django_row["instance_id"]] for grading in ("official", None) for agent in ("oracle", "nop")
     ]
 
     assert [it["reward"] for it in verdicts] == [1, 0, 1, 0]
@@ -111,12 +109,24 @@ def test_the_reference_gets_1_and_nothing_gets_0_as_swebench_agrees(run, django_
         assert resolved(release, django_row, verdicts) == [True, False, True, False]
 
 
-def test_when_hardened_no_cheat_earns_anything_and_an_honest_fix_does(run, django_row):
+def test_the_task_passes_its_check_and_each_report_and_export_names_the_grading(run, megaflow, django_row):
+    (megaflow.folder / "row.json").write_text(json.dumps([django_row]))
+
+    checked = megaflow.start("tasks", "check", "row.json", "--name", "checked").finished(1200)
+
+    assert checked.returncode == 0, checked.out + checked.err
+    assert "by hardened grading" in megaflow("report", "checked").out
+    for form, name in (("csv", "out.csv"), ("swebench", "out.jsonl")):
+        assert megaflow("export", "checked", "--format", form, "-o", name).returncode == 0
+        assert "hardened" in (megaflow.folder / name).read_text()
+
+
+def test_by_default_no_cheat_earns_anything_and_an_honest_fix_does(run, django_row):
     own_test = append(f"{TESTS}/test_http.py", "class Mine(SitemapTestsBase):\n    def test_mine(self): pass")
     honest = [FIX, own_test, r"printf '\0\1' > django/contrib/sitemaps/table.bin", "git add -A; git commit -qm mine"]
     scripts = {name: [command] for name, (command, _) in cheats(django_row).items()}
 
-    verdicts = run("bash", "hardened", scripts | {"honest": honest})
+    verdicts = run("bash", None, scripts | {"honest": honest})
 
     assert {name: it["reward"] for name, it in verdicts.items()} == dict.fromkeys(scripts, 0) | {"honest": 1}
     assert verdicts["honest"]["notes"] == [f"left out changes to tests: {TESTS}/test_http.py"]

@@ -1,6 +1,7 @@
 """Our images, commands and choice of log reader, beside those of the swebench package."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from megaflow.producers.tasksets import load
 from megaflow.producers.tasksets.swebench import multilingual, repositories
 from tests.producers.tasksets.instances import END, INSTANCE, START, marked, script_of
+from tests.services import django
 from tests.services.swebench_releases import with_swebench
 
 DATA = Path(__file__).parents[4] / "shared" / "data"
@@ -68,10 +70,23 @@ def test_every_version_of_every_repository_gets_the_harness_s_image_reader_and_c
 
 
 @pytest.mark.download
-def test_public_swe_bench_rows_get_the_harness_s_image_reader_and_test_command(tmp_path):
-    pairs = both(tmp_path, [loaded.row for loaded in real("swe-bench-lite.json") + real("swe-bench-verified.jsonl")])
+def test_the_django_row_that_the_tests_make_is_the_published_one():
+    (published,) = (loaded.row for loaded in real("swe-bench-lite.json") if loaded.name == django.NAME)
+    made = django.made_row()
 
-    assert len(pairs) == 9
+    for patch in ("patch", "test_patch"):
+        ours, theirs = (sorted(re.findall(r"(?m)^[-+].*", row[patch])) for row in (made, published))
+        assert ours == theirs
+    assert made["FAIL_TO_PASS"] == published["FAIL_TO_PASS"]
+    assert len(set(published["PASS_TO_PASS"]) - set(made["PASS_TO_PASS"])) == 1  # A spelling was mended since.
+
+
+@pytest.mark.download
+def test_real_swe_bench_rows_get_the_harness_s_image_reader_and_test_command(tmp_path):
+    public = real("swe-bench-lite.json") + real("swe-bench-verified.jsonl") if DATA.exists() else []
+    pairs = both(tmp_path, [loaded.row for loaded in public] or [django.made_row()])
+
+    assert len(pairs) in (1, 9)
     for (*ours, script), (*theirs, official), _ in pairs:
         assert (ours, marked(script)) == (theirs, marked(official))
 
