@@ -86,9 +86,11 @@ async def roll_out(
                         data = topics.data_of(event)
                         if (data["run"], data["group"]) == (run, group):
                             results.setdefault(rollout, data)
-                    # After either of these, some result would never come.
+                    # After any of these, some result would never come.
                     case "message.rejected", {"key": key, "reason": reason} if key == run:
                         raise Stop(f"a request of {run} was rejected: {reason}")
+                    case "requests.lost", {"queue": "default"}:
+                        raise Stop("the broker deleted requests that had not started")
                     case "run.paused", {"run": paused, "cause": cause} if paused == run:
                         raise Stop(f"{run} was paused ({cause}): `megaflow status` says more")
     return list(results.values()), replies

@@ -420,3 +420,17 @@ async def test_nothing_is_kept_of_groups_that_were_handed_over(megaflow, engine)
             assert sum([len(group.rollouts) async for group in groups]) == 24
 
         assert kept() - before < 12  # Each reader still has its last batch.
+
+
+async def test_a_restore_sends_again_the_requests_that_the_broker_deleted(megaflow, engine):
+    megaflow.worker("worker", "host")
+    async with connect(**keywords(megaflow)) as flow:
+        cursor = (await flow.submit("tasks/a", agent="oracle")).cursor
+        await flow._connection.deployment.stream.bus.truncate(topics.requests("default"), 0, 1)
+        with pytest.raises(BadInput, match="deleted a request for 'a'"):
+            await flow.submit(agent="oracle", cursor=cursor)
+
+        run = await flow.submit("tasks/a", agent="oracle", cursor=cursor)
+        sent = await flow._connection.deployment.stream.spans(topics.requests("default"))
+
+    assert (sent[0], run.cursor) == ((1, 2), cursor)

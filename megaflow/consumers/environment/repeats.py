@@ -33,6 +33,7 @@ class Repeats:
         }
         if not requests:
             return {}
+        await self._claim_names({it.run for it in requests.values()})
         # A result is stored before its slot is freed, so in this order no rollout falls between the two looks.
         used = {it.rollout_id for it in requests.values() if it.run in self._ledger.paused}
         used |= {it.rollout_id for queue in self._queues.values() for it in queue.waiting.values() if it}
@@ -53,6 +54,12 @@ class Repeats:
             elif fields := _differences(firsts.setdefault(rollout, request), request):
                 refusals[offset] = f"{', '.join(fields)}: not as in the first request for {rollout}: {ADVICE}"
         return refusals
+
+    async def _claim_names(self, runs: set[str]) -> None:
+        """A command that is given one of them then compares its requests with the earlier ones."""
+        for key in map(topics.owner_key, runs):
+            if await persist(self._blobs.get, key) is None:
+                await persist(self._blobs.put, key, self._stream.bus.identity.encode())
 
     async def _first_requests(self, rollouts: Collection[str]) -> dict[str, e.RolloutRequested]:
         found: dict[str, e.RolloutRequested] = {}

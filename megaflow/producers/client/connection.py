@@ -11,7 +11,7 @@ from megaflow.consumers.model.lineage import Lineage, Lineages
 from megaflow.producers import publishing
 from megaflow.producers.batches import new_name
 from megaflow.producers.client.feed_names import FeedNames, LeasedNames, LockedNames
-from megaflow.producers.client.feed_weights import OpenFeed, Publication
+from megaflow.producers.client.feed_weights import OpenFeed, Publication, of_feed
 from megaflow.producers.client.lifeline import Lifeline
 from megaflow.producers.client.requester import Requester
 from megaflow.producers.client.staff import Staff
@@ -97,10 +97,10 @@ class Connection:
         if not is_new:
             await self.waiting.resume(requester.run)
 
-    async def publish(self, update: e.WeightsUpdated) -> e.WeightsLive:
+    async def publish(self, update: e.WeightsUpdated, feed: OpenFeed | None = None) -> e.WeightsLive:
         """Weights that are published while a feed is open are that feed's."""
-        feed = next((it for it in self.feeds if it.model == update.model), None)
-        update = update.model_copy(update={"run": update.run or (feed.run if feed else None)})
+        feed = feed or next((it for it in self.feeds if it.model == update.model), None)
+        update = of_feed(update, feed, self._lineages[update.model]) if feed else update
         work = publishing.publish(self.deployment.stream, self._lineages, update, "call restore_weights")
         live = await self._lifeline.guard(work)
         self.published[update.model] = Publication(update.rank, feed)

@@ -100,10 +100,9 @@ class Feed:
         ]
         earlier, unfinished, outdated = await self._earlier_tries()
         self._plan = Plan(options, order, cursor, await connection.lineage(self._model), earlier, unfinished, outdated)
-        self._has_rollouts = bool(earlier)
         self._first_weights: tuple[int, int] | None = None
 
-        self._entry, self._work, self._is_open = OpenFeed(run, self._model), Lifeline(), True
+        self._entry, self._work, self._is_open = OpenFeed(run, self._model, bool(earlier)), Lifeline(), True
         connection.feeds.append(self._entry)
         connection.waiting.despite[run] = TASK_CAUSES
         self._work.spawn(self._watch_weights(control[0].end))
@@ -166,11 +165,11 @@ class Feed:
             await self._refuse_other_weights()
             return
         own, is_resuming = connection.published.get(self._model), self._plan.cursor.end > 0
-        if reset := reset_for(self._entry, lineage, own, self._options.start_from, is_resuming, self._has_rollouts):
+        if reset := reset_for(self._entry, lineage, own, self._options.start_from, is_resuming):
             other = lineage.newest and lineage.newest.run
             if other and other != self._entry.run and await connection.feed_names.is_in_use(other):
                 raise BadInput(f"the run {other!r} is training {self._model!r}: stop it, or use another model")
-            await connection.publish(reset)
+            await connection.publish(reset, self._entry)
             await connection.lineage(self._model)
         self._first_weights = lineage.newest.rank if lineage.newest else (0, -1)
 
@@ -203,6 +202,7 @@ class Feed:
             requests = [
                 await requester.request(self._tasks[task], key, sample, retry) for (task, key), sample, retry in starts
             ]
+            self._entry.has_rollouts |= bool(starts)
             self._unheard |= {self._id(it): it for it in starts}
             for started, result in zip(starts, await tracker.start(requests) if starts else [], strict=True):
                 self._work.spawn(self._receive(started, result))

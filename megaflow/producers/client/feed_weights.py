@@ -17,6 +17,7 @@ CHOICES = "call restore_weights first, or give start_from='initial' (the engine'
 class OpenFeed:
     run: str
     model: str
+    has_rollouts: bool
     is_open: bool = True
 
 
@@ -34,14 +35,13 @@ def reset_for(
     own: Publication | None,
     start_from: StartFrom | None,
     is_resuming: bool,
-    has_rollouts: bool,
 ) -> e.WeightsUpdated | None:
     """The update back to the engine's initial weights, if one is needed. Raise `BadInput` if there is no telling."""
     newest = lineage.newest
     if start_from == "live":
         return None
     if start_from == "initial" and not is_resuming:
-        return _reset(feed, lineage, has_rollouts)
+        return _reset(feed, lineage)
 
     own = own if own and newest and own.rank == newest.rank else None
     if newest is None or (own and (own.feed is None or own.feed.is_open)):
@@ -56,12 +56,16 @@ def reset_for(
         return None
     if newest.run is None or (own and newest.path != INITIAL):  # It may be a new experiment, or the last one's sequel.
         raise BadInput(f"{problem}, which may be another experiment's: {CHOICES}")
-    return _reset(feed, lineage, has_rollouts)
+    return _reset(feed, lineage)
 
 
-def _reset(feed: OpenFeed, lineage: Lineage, has_rollouts: bool) -> e.WeightsUpdated:
-    """A run that starts over abandons what it trained before. A new one abandons nothing of other runs'."""
-    newest = lineage.newest
-    highest = max([newest.version, *lineage.restored.values()]) if newest else 0
-    place = {"generation": lineage.generation + 1, "version": 0, "restored": 0 if has_rollouts else highest}
-    return e.WeightsUpdated(model=feed.model, path=INITIAL, run=feed.run, **place)
+def of_feed(update: e.WeightsUpdated, feed: OpenFeed, lineage: Lineage) -> e.WeightsUpdated:
+    """A run that has sampled nothing cannot be going back, so its new generation abandons no other run's weights."""
+    newest, restored = lineage.newest, update.restored
+    if newest and update.generation > newest.generation and not feed.has_rollouts:
+        restored = max([newest.version, *lineage.restored.values()])
+    return update.model_copy(update={"run": feed.run, "restored": restored})
+
+
+def _reset(feed: OpenFeed, lineage: Lineage) -> e.WeightsUpdated:
+    return e.WeightsUpdated(model=feed.model, path=INITIAL, generation=lineage.generation + 1, version=0)

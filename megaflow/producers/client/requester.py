@@ -81,6 +81,14 @@ class Requester:
             await persist(blobs.put, key, self.recipe.model_dump_json().encode())
         await store_archives(blobs, self._agents_archives)
 
+    async def queued_if_any_are_gone(self) -> set[str] | None:
+        """The rollouts whose requests the queue still holds, or None if it holds all since the run began."""
+        stream, topic = self._deployment.stream, topics.requests(self.settings.queue)
+        began = await beginning(stream, self._deployment.blobs, self.run)
+        if (await stream.spans(topic))[0].start <= began.get((topic, 0), 0):
+            return None
+        return {it.rollout_id async for it in requests_of(stream, self.run, began)}
+
     async def request(self, task: Loaded, group: str, sample: int, retry: int = 0) -> e.RolloutRequested:
         """With the task's archives stored, so it is ready for `tracker.start`."""
         request = self.draft(task, group=group, sample=sample, retry=retry)

@@ -14,7 +14,7 @@ from megaflow.producers.client.groups import Group
 from megaflow.producers.client.lots import Cursor, Lot, Lots
 from megaflow.producers.client.requester import Requester
 from megaflow.producers.client.tasks import Source, Tasks
-from megaflow.producers.client.waiting import Pending
+from megaflow.producers.client.waiting import Pending, abandon
 from megaflow.producers.tasksets import Loaded
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
@@ -49,7 +49,7 @@ async def start_run(
 
     run = Run(requester, Lots(connection.deployment.blobs, requester.run))
     if saved:
-        await run._restore(saved)
+        await run._restore(saved, loaded)
     await run._enlist(loaded, group, samples)
     return run
 
@@ -118,11 +118,21 @@ class Run:
         """End every rollout that was sent so far. Their groups still come, with those rollouts `cancelled`."""
         await self._tracker.cancel_run()
 
-    async def _restore(self, cursor: Cursor) -> None:
+    async def _restore(self, cursor: Cursor, tasks: Sequence[Loaded]) -> None:
+        """Its requests were sent, so they are sent again only if the broker has deleted them."""
+        queued, by_name = await self._requester.queued_if_any_are_gone(), {it.name: it for it in tasks}
         for lot, places in await self._lots.restore(cursor):
-            names, samples = [lot.tasks[place] for place in places], range(lot.samples)
-            ids = [rollout_id(self.name, lot.key, task, sample, 0) for task in names for sample in samples]
-            self._await_groups(lot, places, await self._tracker.watch(ids))
+            wanted = list(product([lot.tasks[place] for place in places], range(lot.samples)))
+            ids = [rollout_id(self.name, lot.key, task, sample, 0) for task, sample in wanted]
+            futures, again = await self._tracker.watch(ids), []
+            for (task, sample), rollout, future in zip(wanted, ids, futures, strict=True):
+                if queued is None or rollout in queued or future.done():
+                    continue
+                if task not in by_name:
+                    raise BadInput(f"the broker deleted a request for {task!r}: give that task with the cursor")
+                again.append(await self._requester.request(by_name[task], lot.key, sample))
+            abandon(await self._tracker.start(again))
+            self._await_groups(lot, places, futures)
 
     async def _enlist(self, tasks: Sequence[Loaded], group: str, samples: int) -> None:
         batches.check_size(len(tasks) * samples)

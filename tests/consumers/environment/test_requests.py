@@ -10,6 +10,7 @@ from megaflow.bus import Message
 from megaflow.consumers.environment.ledger import Ledger
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.producers.batches import Batch
+from megaflow.producers.names import claim_name
 from megaflow.producers.runs import Run, requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -96,6 +97,14 @@ async def test_an_old_id_is_refused_for_anything_but_the_same_request(site):
     named = [(it.offset, it.reason.partition(":")[0]) for it in letters]
     assert named == [(1, "task.instruction"), (2, "task.instruction"), (3, "agent")]
     assert [it.offset for it in await site.heard(topics.SLOTS, e.SlotTaken)] == [0, 4]
+
+
+async def test_a_command_cannot_take_another_clients_unfinished_run_for_a_new_one(site):
+    await site.send(REQUEST)
+    async with site.workers("scheduler"):
+        await site.heard(topics.SLOTS, e.SlotTaken)
+
+    assert await claim_name(site.deployment, "run") is False
 
 
 async def test_whoever_waits_for_a_deleted_request_is_told(site):

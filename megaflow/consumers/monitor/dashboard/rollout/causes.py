@@ -16,6 +16,10 @@ ADVICE: dict[str, Advice] = {
         "No agent could take the request as it was written.",
         "Mend the task or the flags that the error names, and start a run under a new name.",
     ),
+    Cause.EVENTS_LOST: Advice(
+        "The broker deleted events that it needed.",
+        "`megaflow dead-letters` says which. Check the topics' retention and the broker's disk, and run it again.",
+    ),
     Cause.DEAD_LETTER: Advice(
         "A worker could not read or handle one of its events.",
         "`megaflow dead-letters` gives the reason. Check that all workers share one blob store and one version.",
