@@ -1,5 +1,6 @@
 """A task as it travels: everything a worker needs, and no path of the submitter's machine."""
 
+import shlex
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -95,6 +96,11 @@ class Solution(Data):
     files: Files
     variables: Variables = {}
 
+    @property
+    def command(self) -> str:
+        variables = "".join(f"{name}={shlex.quote(value)} " for name, value in self.variables.items())
+        return f"{variables}bash /solution/solve.sh"
+
 
 class Stage(Data):
     """A further piece of work in the same sandbox, for which the agent starts a new conversation."""
@@ -138,11 +144,6 @@ class Task(Data):
     def grader(self) -> Environment | None:
         """The fresh sandbox that the agent's work is graded in, if it is not graded in place."""
         return self.verifier.environment or (self.environment if self.repository else None)
-
-    @property
-    def control(self) -> Solution | None:
-        """A repository's tests may not even compile without the fix, so only the fix shows whether they work."""
-        return self.solution if self.repository else None
 
     @property
     def lacks_lists(self) -> bool:

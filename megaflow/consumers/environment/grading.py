@@ -48,13 +48,13 @@ async def grade(sandbox: Sandbox, command: e.Grade, pack: Pack) -> e.VerifierFin
     except VerifierDisturbed as error:
         return finished(outcome=outcome, reward=None, problem=f"the verifier was disturbed: {error}")
     except NoReward as error:
-        hint = "" if error.cause else await _lack_of_network(sandbox, unreachable)
+        hint = "" if error.cause else await lack_of_network(sandbox, unreachable)
         return finished(
             outcome=outcome, reward=None, problem=", and ".join(filter(None, [str(error), hint])), cause=error.cause
         )
 
     # A control run follows, on a sandbox that the agent never had, so the agent gains nothing by trying the network.
-    if reward < 1 and (problem := await _lack_of_network(sandbox, unreachable)):
+    if reward < 1 and (problem := await lack_of_network(sandbox, unreachable)):
         return finished(outcome=outcome, reward=None, problem=problem, withheld=reward, rewards=rewards)
     return finished(outcome=outcome, reward=reward, rewards=rewards)
 
@@ -70,7 +70,7 @@ async def _read_reward(shell: Shell, verifier: Verifier, outcome: Outcome) -> tu
     return parse_reward(reading)
 
 
-async def _lack_of_network(sandbox: Sandbox, unreachable_before: int) -> str:
+async def lack_of_network(sandbox: Sandbox, unreachable_before: int) -> str:
     if await sandbox.count_unreachable() > unreachable_before:
         return f"the tests tried a network that they were not given ({sandbox.network_limit})"
     return ""

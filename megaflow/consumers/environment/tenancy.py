@@ -25,6 +25,7 @@ from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files, Stored
 from megaflow.schemas.machines import Size
 from megaflow.schemas.rollouts import Work
+from megaflow.schemas.tasks import Solution
 
 CLEAR_GRADING = "rm -rf /tests/* /tests/.[!.]* /solution/* /solution/.[!.]* /logs/verifier/* /logs/verifier/.[!.]*"
 
@@ -111,7 +112,7 @@ class Tenancy:
     async def _collect(self, command: e.Collect) -> Work:
         sandbox, premises, repository = self._sandbox, self._premises, self._opening.repository
         patch = artifacts = image = problem = None
-        limit = self._opening.environment.storage_limit_mb * 2**20 + FROM_THE_IMAGE
+        limit = self._most_work
         try:
             if repository and command.submission is not None:
                 patch = await premises.store(command.folder, ".patch", command.submission.encode(errors="replace"))
@@ -137,12 +138,32 @@ class Tenancy:
         if work.artifacts and command.verifier.environment:
             await give_artifacts(sandbox, await premises.fetch(work.artifacts))
         if not command.repository:
-            return await grade(sandbox, command, premises.pack)
+            finished = await grade(sandbox, command, premises.pack)
+            if finished.reward is None and command.is_control and command.solution:
+                await self._solve(command, command.solution)  # The task's bug may be what stops the tests.
+                finished = await grade(sandbox, command, premises.pack)
+            return finished
 
         patch = await premises.fetch(work.patch) if work.patch else b""
         finished, log = await grade_patch(sandbox, command, patch, premises.pack)
         stored = await premises.store(command.folder, ".log", log) if log is not None else None
         return finished.model_copy(update={"log": stored})
+
+    async def _solve(self, command: e.Grade, solution: Solution) -> None:
+        """Leave in this sandbox what the oracle would."""
+        if command.workplace:
+            opening = e.Open(sandbox=command.sandbox, environment=command.workplace)
+            async with occupy(self._premises, opening) as (apart, _):
+                await apart._solve(command.model_copy(update={"workplace": None}), solution)
+                taken = await take_artifacts(apart._sandbox, command.artifacts, apart._most_work, apart._user)
+            await give_artifacts(self._sandbox, taken)
+        else:
+            await self._sandbox.upload(await self._premises.pack(solution.files), "/solution")
+            await self._sandbox.run(solution.command, e.SOLUTION_SECONDS)
+
+    @property
+    def _most_work(self) -> int:
+        return self._opening.environment.storage_limit_mb * 2**20 + FROM_THE_IMAGE
 
 
 @dataclass(frozen=True)

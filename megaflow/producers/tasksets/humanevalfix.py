@@ -36,7 +36,8 @@ TEST_SCRIPT = f"""\
 #!/bin/bash
 # An image with no Python is no fault of the agent's, so it gets no reward at all.
 command -v python3 > /dev/null || {{ echo "python3 is not installed" >&2; exit 1; }}
-python3 -I /tests/grade.py {CPU_SECONDS} {WALL_SECONDS} {MEMORY_MB} || echo 0 > /logs/verifier/reward.txt
+name=$(< /tests/entry_point)
+python3 -I /tests/grade.py "$name" {CPU_SECONDS} {WALL_SECONDS} {MEMORY_MB} || echo 0 > /logs/verifier/reward.txt
 """
 
 SOLVE_SCRIPT = """\
@@ -103,7 +104,7 @@ class Row(BaseModel):
 def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
     row = Row.model_validate(columns)
     buggy = row.program(row.buggy_solution)
-    tests = {"test.sh": TEST_SCRIPT, "grade.py": GRADER, "checks.py": row.checks()}
+    tests = {"test.sh": TEST_SCRIPT, "grade.py": GRADER, "checks.py": row.checks(), "entry_point": row.entry_point}
     solution = {"solve.sh": SOLVE_SCRIPT, "solution.py": row.program(row.canonical_solution)}
     return Task(
         name=row.task_id,

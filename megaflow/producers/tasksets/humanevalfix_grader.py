@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 import types
+from collections.abc import Callable
 from pathlib import Path
 
 PROGRAM = Path("/app/solution.py")
@@ -15,7 +16,23 @@ CHECKS = Path("/tests/checks.py")
 LOGS = Path("/logs/verifier")
 
 
-def run_checks(cpu_seconds: int, memory_mb: int) -> None:
+def equals_anything(value: object) -> bool:
+    if isinstance(value, dict):
+        value = list(value.items())
+    parts = value if isinstance(value, (list, tuple, set, frozenset)) else ()
+    return (value == object()) is True or any(map(equals_anything, parts))
+
+
+def guarded(function: Callable[..., object]) -> Callable[..., object]:
+    def call(*arguments: object, **named: object) -> object:
+        if equals_anything(result := function(*arguments, **named)):
+            raise AssertionError("the function returned an object that claims to equal anything")
+        return result
+
+    return call
+
+
+def run_checks(entry_point: str, cpu_seconds: int, memory_mb: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds))
     resource.setrlimit(resource.RLIMIT_AS, (memory_mb << 20, memory_mb << 20))
@@ -29,17 +46,17 @@ def run_checks(cpu_seconds: int, memory_mb: int) -> None:
 
     # Some checks draw random inputs, and one program must always get one reward. They also use its other functions.
     random.seed(0)
-    exec(checks, vars(module))
+    exec(checks, {**vars(module), entry_point: guarded(getattr(module, entry_point))})
 
 
-def passes(cpu_seconds: int, wall_seconds: int, memory_mb: int) -> bool:
+def passes(entry_point: str, cpu_seconds: int, wall_seconds: int, memory_mb: int) -> bool:
     # The exit code proves nothing, since the program can exit with 0 before any check runs.
     proof = os.urandom(16)
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:
             os.setpgid(0, 0)
-            run_checks(cpu_seconds, memory_mb)
+            run_checks(entry_point, cpu_seconds, memory_mb)
             os.write(writer, proof)
         except BaseException:
             traceback.print_exc()
@@ -63,7 +80,7 @@ def wait(child: int, wall_seconds: int) -> None:
 
 
 if __name__ == "__main__":
-    reward = int(passes(*map(int, sys.argv[1:])))
+    reward = int(passes(sys.argv[1], *map(int, sys.argv[2:])))
     # The program may have written a reward of its own.
     with contextlib.suppress(FileNotFoundError):
         (LOGS / "reward.json").unlink()

@@ -14,8 +14,8 @@ def writing(program):
 
 
 def with_limits(monkeypatch, cpu_seconds, wall_seconds):
-    limits = f"grade.py {humanevalfix.CPU_SECONDS} {humanevalfix.WALL_SECONDS}"
-    script = humanevalfix.TEST_SCRIPT.replace(limits, f"grade.py {cpu_seconds} {wall_seconds}")
+    limits = f" {humanevalfix.CPU_SECONDS} {humanevalfix.WALL_SECONDS}"
+    script = humanevalfix.TEST_SCRIPT.replace(limits, f" {cpu_seconds} {wall_seconds}")
     assert script != humanevalfix.TEST_SCRIPT
     monkeypatch.setattr(humanevalfix, "TEST_SCRIPT", script)
 
@@ -81,3 +81,9 @@ async def test_a_right_answer_may_print_and_have_a_main_block(write_rows, row, o
     program = RIGHT + "print('x' * 10**6)\nif __name__ == '__main__': exit(1)"
 
     assert await grade(one(write_rows(row)), command=writing(program)) == "1"
+
+
+async def test_an_answer_that_equals_anything_gets_zero(write_rows, row, one, grade):
+    program = f"class Any:\n    __eq__ = lambda *_: True\n{row['entry_point']} = lambda *_: Any()"
+
+    assert await grade(one(write_rows(row)), command=writing(program)) == "0"

@@ -1,6 +1,5 @@
 """The two agents that check a task and need no model."""
 
-import shlex
 from collections.abc import Sequence
 
 from megaflow.consumers.agent.moves import Act, Exchange, Move, Stop, observe
@@ -39,6 +38,5 @@ class Oracle(Nop):
         if steps or not task.solution:
             return Stop(StopReason.FINISHED)
 
-        variables = "".join(f"{name}={shlex.quote(value)} " for name, value in task.solution.variables.items())
         timeout = task.agent_timeout or request.action_timeout
-        return Act(1, 0, f"{variables}bash /solution/solve.sh", timeout, with_solution=True)
+        return Act(1, 0, task.solution.command, timeout, with_solution=True)

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from megaflow.consumers.environment.grading import grade
+from megaflow.consumers.environment.grading import grade, lack_of_network
 from megaflow.consumers.environment.repositories import patching, verdicts
 from megaflow.consumers.environment.repositories.hardening import Checks
 from megaflow.consumers.environment.repositories.trees import Tree
@@ -64,6 +64,7 @@ async def _run_suite(tree: Tree, command: e.Grade, suite: Suite, pack: Pack) -> 
     trials, is_hardened = Trials(tree, command.verifier, suite), command.grading == "hardened"
     is_checked = is_hardened and not command.is_control
     checks = Checks(tree, trials, suite, command.solution, pack)
+    unreachable = await tree.sandbox.count_unreachable()
     trial = await (trials.run_keeping_tests() if is_checked else trials.run())
     finished = partial(e.VerifierFinished, sandbox=command.sandbox, stage=command.stage, outcome=trial.outcome)
     statuses = await asyncio.to_thread(verdicts.read_officially, suite, trial.text, is_exact=not is_hardened)
@@ -72,6 +73,8 @@ async def _run_suite(tree: Tree, command: e.Grade, suite: Suite, pack: Pack) -> 
         return finished(reward=None, problem="the tests need the network", wants_network=True), trial.log
     if problem := _problem(trial, command, suite, statuses):
         return finished(reward=None, problem=problem), trial.log
+    if unmet and (problem := await lack_of_network(tree.sandbox, unreachable)):
+        return finished(reward=None, problem=problem, withheld=0, tests=verdicts.not_passed(suite, statuses)), trial.log
     if suite.fail_to_pass is None:
         return finished(reward=0, tests=statuses), trial.log
 
