@@ -13,6 +13,7 @@ from megaflow.infra.clouds.user_data import FOLDER, boot_script
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
 from megaflow.schemas.machines import Offer, Order
+from megaflow.schemas.networks import Destination
 from megaflow.schemas.settings import Settings, expand
 
 CARRIED = (
@@ -62,7 +63,8 @@ def user_data(settings: Settings, order: Order) -> str:
 def firewall_of(settings: Settings) -> str:
     from megaflow.bus.kafka.address import servers_of
 
-    return firewall_script(servers_of(settings.bus) if settings.bus else [], settings.boot)
+    opened = [Destination.parse(text) for text in settings.host.open_networks]
+    return firewall_script(servers_of(settings.bus) if settings.bus else [], settings.boot, opened)
 
 
 def refuse_unjoinable(settings: Settings) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 
 from megaflow.infra.sandboxes import Sandbox
+from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.containers import Healthcheck
 
@@ -14,14 +15,14 @@ async def unreadiness(
     if setup and (outcome := await sandbox.run_apart(setup, timeout, {}, user)).exit_code != 0:
         return f"its set-up {_how(outcome)}"
 
-    clock, failures = asyncio.get_running_loop().time, 0
-    began = clock()
-    while check and (outcome := await sandbox.run_apart(check.command, check.timeout, {}, user)).exit_code != 0:
-        is_starting = clock() - began < check.start_period
-        failures += not is_starting
-        if failures >= check.retries or clock() - began > timeout:
-            return f"its health check {_how(outcome)}"
-        await asyncio.sleep(min(check.start_interval if is_starting else check.interval, timeout))
+    failures = 0
+    with Stopwatch() as stopwatch:
+        while check and (outcome := await sandbox.run_apart(check.command, check.timeout, {}, user)).exit_code != 0:
+            is_starting = stopwatch.seconds < check.start_period
+            failures += not is_starting
+            if failures >= check.retries or stopwatch.seconds > timeout:
+                return f"its health check {_how(outcome)}"
+            await asyncio.sleep(min(check.start_interval if is_starting else check.interval, timeout))
     return None
 
 

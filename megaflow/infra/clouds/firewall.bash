@@ -1,5 +1,5 @@
 # Keeps the containers on Docker's default bridge from this machine, from each other and from what is closed.
-# It takes the arrays closed_hosts, closed_networks and closed_ports. If it cannot do all of it, it fails.
+# It takes the arrays opened, closed_hosts, closed_networks and closed_ports. If it cannot do all of it, it fails.
 set -euo pipefail
 fail() { echo "the firewall is not up: $*" >&2; exit 1; }
 
@@ -23,6 +23,10 @@ done
 
 ipv4() {
     echo "-m conntrack --ctstate ESTABLISHED,RELATED --ctdir REPLY -j RETURN"
+    for entry in "${opened[@]}"; do
+        [[ ${entry#*:} ]] || { echo "-d ${entry%:} -j RETURN"; continue; }
+        for protocol in tcp udp; do echo "-d ${entry%:*} -p $protocol --dport ${entry#*:} -j RETURN"; done
+    done
     echo "-o $bridge -j DROP"
     for resolver in $resolvers; do
         echo "-d $resolver -p udp --dport 53 -j RETURN"

@@ -64,7 +64,7 @@ class Slirp:
         self._loop.remove_reader(self._line)
         self._line.close()
         self._far_end.close()
-        if self._process:
+        if self._process and self._process.returncode is None:
             self._process.kill()
             await asyncio.to_thread(self._process.communicate)
 
@@ -73,6 +73,7 @@ class Slirp:
         command = [
             *(find_program("slirp4netns") or "slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback"),
             *("--enable-seccomp", f"--ready-fd={ready.fileno()}", f"--exit-fd={line}", "--netns-type=path"),
+            *([] if os.geteuid() else ["--enable-sandbox"]),  # It gives up root's files and capabilities.
             *(f"--userns-path=/proc/self/fd/{owner}", f"/proc/self/fd/{network}", "eth0"),
         ]
         with self._far_end, ready:
@@ -104,5 +105,7 @@ def _load(rules: str, network: int, owner: int) -> None:
 
 
 def _first_line(output: bytes, program: str) -> str:
-    lines = [line for line in output.decode(errors="replace").splitlines() if not line.startswith("WARNING")]
+    lines = [
+        it for it in output.decode(errors="replace").splitlines() if not it.startswith(("WARNING", "sent", "received"))
+    ]
     return f"{program} failed: {''.join(lines[:1])}"

@@ -7,6 +7,7 @@ import pytest
 
 from megaflow.infra.clouds.firewall import firewall_script
 from megaflow.schemas.boot_settings import BootSettings
+from megaflow.schemas.networks import Destination
 from tests.services import instance as site
 from tests.services.cli import wait_until
 from tests.services.docker import IMAGE
@@ -99,6 +100,13 @@ def test_the_rules_outlast_a_restart_of_docker(machine):
     machine.restart_engine()
 
     assert by_sandbox(machine, OPEN | CLOSED) == set(OPEN)
+
+
+def test_what_a_setting_opens_is_open_and_no_more(machine):
+    opened = [Destination.parse(text) for text in (site.PRIVATE, f"{site.MACHINE}:8000", f"{site.BUS}:8000")]
+    machine.run(firewall_script(["bus.test:9092"], SETTINGS, opened))
+
+    assert by_sandbox(machine, CLOSED) == {"private network", "host", "another port of the bus"}
 
 
 def test_a_second_run_replaces_the_rules(machine):

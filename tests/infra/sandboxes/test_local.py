@@ -21,9 +21,9 @@ from tests.infra.sandboxes.rig import parent_of, processes_named, say, start_sle
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-@pytest.fixture(scope="module")
-def kind():
-    return "local"
+@pytest.fixture(scope="module", params=["local"])
+def kind(request):
+    return request.param
 
 
 async def test_a_task_that_needs_an_image_is_refused_by_name(open_sandbox):
@@ -141,6 +141,17 @@ async def test_without_control_groups_each_process_is_limited_and_the_runtime_sa
         assert "MemoryError" in (await sandbox.run("python3 -c 'bytes(1) * 300 * 2**20'", 60)).output
         gaps = " ".join(await runtime.gaps())
     assert all(gap in gaps for gap in ("not for their sum", "CPU is not limited", "apt install slirp4netns"))
+
+
+async def test_a_machine_on_which_slirp4netns_fails_gives_no_network_and_says_why(monkeypatch, tmp_path):
+    for name, script in {"slirp4netns": "echo 'no tun device' >&2; exit 1", "nft": "exit 0"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    async with LocalRuntime("test", "host") as runtime:
+        sandbox = await runtime.open(Environment(network=True), None)
+        await say(sandbox, "! grep eth0 /proc/net/dev")
+    assert sandbox.network_limit.endswith("slirp4netns failed: no tun device")
 
 
 async def test_killing_bubblewrap_is_a_loss_and_ctrl_c_does_not_reach_it(open_sandbox):
