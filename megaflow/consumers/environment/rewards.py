@@ -9,6 +9,7 @@ from megaflow.schemas.errors import explain
 from megaflow.schemas.rollouts import Cause
 
 MAX_REWARD_BYTES = 16 * 2**20
+LONGEST_VERDICT = 40
 
 # Only bash's own commands, since the agent may have replaced any program. A NUL ends the reading, and is no number.
 READ_REWARD = """
@@ -51,7 +52,7 @@ def parse_reward(reading: Capture) -> tuple[float, dict[str, float]]:
     try:
         value = _numbers.validate_json(text) if name == "reward.json" else _number.validate_python(text)
     except ValidationError as error:
-        is_unfinished = not text or "EOF while parsing" in error.errors()[0]["msg"]
+        is_unfinished = not text or _is_debris(name, text, error)
         why = explain(error) if name == "reward.json" else "write a number, such as 1 or 0.75"
         raise NoReward(
             f"{holds}, which is no reward: {why}", None if is_unfinished else Cause.VERIFIER_BROKEN
@@ -67,3 +68,10 @@ def parse_reward(reading: Capture) -> tuple[float, dict[str, float]]:
     if chosen not in finite:
         raise NoReward(f"{holds}, which is no finite reward")
     return finite[chosen], finite if isinstance(value, dict) else {}
+
+
+def _is_debris(name: str, text: str, error: ValidationError) -> bool:
+    """What a scorer that crashed leaves where its number should be: a gap, or its error message."""
+    if name == "reward.json":
+        return any(words in error.errors()[0]["msg"] for words in ("EOF while parsing", "expected value"))
+    return len(text) > LONGEST_VERDICT

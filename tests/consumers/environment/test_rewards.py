@@ -30,8 +30,11 @@ def test_a_reward_is_read(name, text, reward):
     ("name", "text"),
     [
         ("", ""),
-        *(("reward.txt", text) for text in ["", "nan", "inf", "1e999"]),
-        *(("reward.json", text) for text in ["", "{}", "null", '{"reward": NaN}', '{"reward": ']),
+        *(
+            ("reward.txt", text)
+            for text in ["", "nan", "inf", "1e999", "ModuleNotFoundError: No module named 'solution'"]
+        ),
+        *(("reward.json", text) for text in ["", "{}", "null", '{"reward": NaN}', '{"reward": ', '{"reward": }']),
     ],
 )
 def test_a_verifier_that_reached_no_verdict_may_have_been_stopped_by_the_agent(name, text):
@@ -44,7 +47,10 @@ def test_a_verifier_that_reached_no_verdict_may_have_been_stopped_by_the_agent(n
     ("name", "text"),
     [
         *(("reward.txt", text) for text in ["true", "0,75", "100%", "passed", "1 1", "3/4"]),
-        *(("reward.json", text) for text in ["[1]", "{'reward': 1}", '{"reward": "pass"}', '{"a": 1, "b": 0}']),
+        *(
+            ("reward.json", text)
+            for text in ["[1]", '{"reward": 0,75}', "{'reward': 1}", '{"reward": "pass"}', '{"a": 1, "b": 0}']
+        ),
     ],
 )
 def test_a_verdict_in_the_wrong_form_is_the_verifiers_fault(name, text):
