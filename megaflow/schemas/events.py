@@ -422,6 +422,7 @@ class Launch(Command):
     instruction: str
     model: str
     timeout: float
+    is_last_stage: bool = False
 
 
 class Respond(Command):

@@ -60,6 +60,15 @@ def test_the_step_limit_stops_it_and_what_it_did_is_graded(run, model):
     assert trajectory["steps"][-1]["observation"]["results"][0]["content"] == "last\n"
 
 
+def test_what_it_started_outlives_the_step_limit(run, model):
+    model.script = commands("mkfifo pipe; (echo 42 > pipe) >/dev/null 2>&1 &", "true")
+    test = '[ "$(timeout 20 cat /app/pipe)" = 42 ] && r=1 || r=0; echo $r > /logs/verifier/reward.txt'
+
+    line, _ = result_of(run("--max-steps", 1, test=test))
+
+    assert (line["reward"], line["stop_reason"], asked(model)) == (1, "max_steps", [0])
+
+
 def test_the_time_limit_stops_it_in_the_middle_of_a_command(run):
     line, _ = result_of(run(command="sleep 1000", toml="[agent]\ntimeout_sec = 1"))
 

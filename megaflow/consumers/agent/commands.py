@@ -73,6 +73,7 @@ def doing(rollout: Rollout, deed: Deed) -> Timed:
         return advance, previous.timeout + 2 * timeout
     if deed.is_first:
         asked = {"attempt": rollout.attempt, "step": deed.step, "model": request.model}
+        asked["is_last_stage"] = deed.stage == len(request.task.stages)
         return e.Launch(**place, **asked, instruction=task.instruction, timeout=deed.timeout), deed.timeout
 
     reply = rollout.steps[deed.step - 2].reply

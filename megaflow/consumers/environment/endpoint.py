@@ -19,6 +19,8 @@ from megaflow.schemas.models import Answer, Call, Reply, Sampling
 from megaflow.schemas.rollouts import Cause
 
 SOCKET = "model"
+DETACH = "detach"
+"""A named pipe beside the socket. A line on it ends the shell that started the program, and nothing else."""
 MAX_WAITING = 32
 STALE_SECONDS = 600
 
@@ -65,6 +67,12 @@ class Endpoint:
         self._waiting.append(pending)
         return pending
 
+    def ask_to_detach(self) -> None:
+        with suppress(OSError):  # The agent may have killed its reader.
+            pipe = os.open(self.folder / DETACH, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            with os.fdopen(pipe, "wb", buffering=0) as file:
+                file.write(b"\n")
+
     def forget(self) -> None:
         self._calls, self._waiting = [], []
 
@@ -91,7 +99,14 @@ async def serving(sockets: Path) -> AsyncIterator[Endpoint]:
         with _address(endpoint.folder) as address:
             listener = socket.create_server(address, family=socket.AF_UNIX)
         await web.SockSite(runner, listener).start()
-        for path, mode in ((sockets, 0o755), (endpoint.folder, 0o755), (endpoint.folder / SOCKET, 0o666)):
+        os.mkfifo(endpoint.folder / DETACH)
+        modes = {
+            sockets: 0o755,
+            endpoint.folder: 0o755,
+            endpoint.folder / SOCKET: 0o666,
+            endpoint.folder / DETACH: 0o644,
+        }
+        for path, mode in modes.items():
             path.chmod(mode)  # The sandbox's user may be anyone.
         yield endpoint
     finally:

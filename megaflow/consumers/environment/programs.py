@@ -4,7 +4,7 @@ import asyncio
 import shlex
 from pathlib import Path
 
-from megaflow.consumers.environment.endpoint import SOCKET, Endpoint, Pending
+from megaflow.consumers.environment.endpoint import DETACH, SOCKET, Endpoint, Pending
 from megaflow.consumers.environment.queries import Queries
 from megaflow.infra.sandboxes import MAX_STRETCH, Mounts, Pack, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Assignment, Kit, Scaffold, Start
@@ -25,6 +25,7 @@ PORT = 18700
 FOR_EVER = 10**9
 START_SECONDS = 480
 REPORT_SECONDS = 120
+DETACH_SECONDS = 10
 MAX_REPORT_BYTES = 32 * 2**20
 KILLED = {128 + signal for signal in (1, 2, 9, 15)}
 
@@ -36,8 +37,10 @@ while :; do
     {BRIDGE.root}/bin/socat -t 0 TCP4-LISTEN:$mf_port,bind=127.0.0.1,fork,reuseaddr UNIX-CONNECT:{SOCKETS}/{SOCKET}
     mf_pause
 done >/dev/null 2>&1 &
-mf_bridge=$!; disown; set +m
-trap 'kill -KILL -- -$mf_bridge' EXIT
+mf_bridge=$!; disown
+{{ read <{SOCKETS}/{DETACH} && kill -KILL $$; }} >/dev/null 2>&1 &
+mf_watcher=$!; disown; set +m
+trap 'kill -KILL -- -$mf_bridge -$mf_watcher 2>/dev/null' EXIT
 until {{ true <>/dev/tcp/127.0.0.1/$mf_port; }} 2>/dev/null; do
     ((++mf_tries < 1200)) && {BRIDGE.root}/bin/socat -V >/dev/null || {{ echo "The bridge did not start."; exit 1; }}
     mf_pause
@@ -128,6 +131,17 @@ class Runner:
             # Its client may have timed out on us. A replay has each answer at once, and shows whose fault it was.
             raise SandboxWrecked("the agent's program crashed while it waited for the model")
         return after.model_copy(update={"exit": _blamed_on_policy(after.exit, command.reply)})
+
+    async def release(self) -> None:
+        """Free the sandbox for other commands.
+
+        A program that a limit left with no answer goes on waiting, because the tests may need a server that it started.
+        Before another stage it has to end, or it could call the model there.
+        """
+        if self._running and not self._running.done() and self._launch.is_last_stage:
+            self._endpoint.ask_to_detach()
+            await asyncio.wait([self._running], timeout=DETACH_SECONDS)
+        await self.stop()
 
     async def stop(self) -> None:
         if running := self._running:

@@ -82,7 +82,7 @@ class Tenancy:
                 return await runner.respond(command)
 
         if runner:
-            await runner.stop()
+            await runner.release()
         match command:
             case e.Advance():
                 return await self._advance(command)
