@@ -11,7 +11,7 @@ from typing import Any
 from docker.errors import APIError
 
 from benchmarks.chaos.workers import Worker
-from megaflow.infra.sandboxes.docker import HOST_LABEL
+from megaflow.infra.sandboxes.docker import HELPER_LABEL, HOST_LABEL
 from tests.services.docker import DockerEngine
 
 
@@ -23,7 +23,7 @@ class Sandboxes:
 
     def containers(self) -> list[str]:
         found = self._ours(self._engine) if self._engine else []
-        return [f"{container['Id'][:12]} ({container['State']})" for container in found]
+        return [f"{it['Id'][:12]} ({it['State']})" for it in found if not _is_working_helper(it)]
 
     def processes(self) -> dict[int, str]:
         """The task of each marked process on this machine, in a container or not."""
@@ -62,6 +62,11 @@ class Sandboxes:
                     os.kill(bubblewrap, signal.SIGKILL)
                     return task
         return None
+
+
+def _is_working_helper(container: dict[str, Any]) -> bool:
+    """It lasts as long as its host."""
+    return HELPER_LABEL in (container["Labels"] or {}) and container["State"] == "running"
 
 
 def _bubblewrap_above(pid: int) -> int | None:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from megaflow.infra.sandboxes.firewall import Firewall
+from megaflow.infra.sandboxes.slirp import missing_programs
 from tests.builders import WRITE_ANSWER, write_task
-from tests.services import free_port
+from tests.services import free_port, unavailable
 from tests.services.cli import wait_until
 from tests.services.model import call, commands, refusal, step_of
 
@@ -238,8 +240,9 @@ def test_doctor_tries_each_part(megaflow, model):
 
 
 @pytest.mark.parametrize(("flags", "reward"), [([], 0), (["--network"], 1)])
-def test_the_agent_has_the_network_only_when_asked(megaflow, model, tmp_path, flags, reward):
-    port = model.url.split(":")[2].removesuffix("/v1")
-    task = write_task(tmp_path / "offline", solution=f": <>/dev/tcp/127.0.0.1/{port} && echo 42 > /app/answer")
+def test_the_agent_has_the_network_only_when_asked(megaflow, tmp_path, flags, reward):
+    if missing := missing_programs(Firewall()):
+        unavailable(f"a local sandbox's network needs {missing}")
+    task = write_task(tmp_path / "offline", solution="grep eth0 /proc/net/route && echo 42 > /app/answer")
 
     assert megaflow("run", task, "--agent", "oracle", "--json", *flags).lines[0]["reward"] == reward

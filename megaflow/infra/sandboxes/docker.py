@@ -20,6 +20,7 @@ from megaflow.infra.sandboxes.firewall import CLOSED, Firewall, find_program
 from megaflow.infra.sandboxes.helper import Helper
 from megaflow.infra.sandboxes.images import Images
 from megaflow.infra.sandboxes.logins import Logins
+from megaflow.infra.sandboxes.record import disk_of
 from megaflow.infra.sandboxes.shelf import Shelf
 from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox
 from megaflow.infra.sandboxes.sidecars import sidecar_config, until_healthy
@@ -103,7 +104,8 @@ class DockerRuntime:
         self._images = Images(dock, self._mirrors)
         labels = {HELPER_LABEL: self._labels[DEPLOYMENT_LABEL], HOST_LABEL: self._labels[HOST_LABEL]}
         helper = Helper(self._api, self._helper_image, labels)
-        self._engine = Engine(self._images, helper, info["Architecture"], info["NCPU"], self._sandboxes)
+        disk = disk_of(info) if info["Driver"] == "overlay2" else None
+        self._engine = Engine(self._images, helper, info["Architecture"], info["NCPU"], disk, self._sandboxes)
         self._no_network = self._why_no_network(has_bridge=dock.has_bridge)
         return self
 

@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from docker.errors import APIError
 
@@ -51,6 +51,8 @@ class Engine:
     helper: Helper
     architecture: str
     cores: int
+    disk: Path | None
+    """Where containers' files are, if that is known and on this machine."""
     sandboxes: set[ShellSandbox]
 
 
@@ -59,7 +61,9 @@ class DockerSandbox(TaskSandbox):
         super().__init__(container, engine.sandboxes, environment, min(environment.cpus, engine.cores))
         self.image, self.build_log = image.name, image.build_log
         self._container, self._engine, self._origin = container, engine, image
-        self._storage = StorageWatch(environment.storage_limit_mb * 2**20, self._disk_usage, self._stop_writing)
+        self._storage = StorageWatch(
+            environment.storage_limit_mb * 2**20, self._disk_usage, self._stop_writing, engine.disk
+        )
         self.loans = AsyncExitStack()
         """Its images, which it gives back when it closes."""
         self._accounts = Accounts()
