@@ -1,4 +1,4 @@
-"""A sandbox with a large limit is measured only when its disk has grown enough, and is stopped only for its own files."""
+"""A sandbox with a large limit is measured only when its disk has grown enough."""
 
 import asyncio
 from types import SimpleNamespace
