@@ -11,10 +11,13 @@ import pytest
 
 from megaflow.bus import Message
 from megaflow.bus.sqlite import SqliteBus
+from megaflow.consumers.model.copies import folder_of
+from megaflow.consumers.model.lineage import announce
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.producers.cli.prune import prune
+from megaflow.schemas.events import WeightsUpdated
 from megaflow.schemas.settings import Settings
-from megaflow.wiring.deployment import connect
+from megaflow.wiring.deployment import connect, run_log
 from tests.builders import WRITE_ANSWER, request, write_task
 from tests.services.cli import MegaFlow, wait_until
 from tests.services.model import ScriptedModel, commands, step_of
@@ -172,6 +175,21 @@ def test_pruning_a_run_with_its_own_log_deletes_the_blobs_of_its_large_events_al
     assert megaflow("prune", "a").returncode == 0
 
     assert [path.name for path in megaflow.home.glob("events/*")] == ids[1:]
+
+
+async def test_pruning_a_run_with_its_own_log_deletes_its_copy_of_the_weights(megaflow, task):
+    megaflow("run", task, "--agent", "nop", "--name", "old")
+    settings = Settings(home=megaflow.home)
+    async with connect(settings, run_log(settings, "old")) as deployment:
+        await announce(deployment.stream, WeightsUpdated(model="policy", path="/step-1", version=1))
+    owners = deployment.stream.bus.identity, "another"
+    copies = [folder_of(megaflow.home / "weights", it, "policy") for it in owners]
+    for copy in copies:
+        copy.mkdir(parents=True)
+
+    assert await prune(settings, ["old"], None, results=False) == 0
+
+    assert [copy.exists() for copy in copies] == [False, True]
 
 
 def test_pruning_a_shared_log_never_drops_a_request_that_waits(on_each_bus, model, task):

@@ -15,9 +15,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Listener
 from safetensors.numpy import load_file, save_file
 
+from megaflow import connect
 from megaflow.infra.checkpoints import fetch_original, stage
 from megaflow.infra.engines.link import Link
 from megaflow.infra.engines.vllm import VllmEngine
+from megaflow.schemas.events import WeightsUpdated
+from megaflow.schemas.weights import INITIAL
 from tests.builders import write_task
 from tests.services.cli import wait_until
 from tests.services.engines import MODEL, run_with_torch
@@ -189,3 +192,19 @@ def test_broken_checkpoints_leave_the_last_weights_serving_exact_chat_calls(mega
     largest = differences(megaflow, rows, trained)
     assert ([step for row in rows for step in row["steps"]], rows[0]["reward"], list(largest)) == ([1, 2], 1, [1])
     assert largest[1][1] < TOLERANCE
+
+
+async def test_the_live_weights_are_confirmed_and_the_initial_ones_come_back(megaflow, engine, trained):
+    ids = list(range(100, 132))
+    async with aiohttp.ClientSession() as session:
+        controls = VllmEngine(Link(session, engine.url, engine.key), MODEL)
+        initial = await controls.score(ids)
+        endpoint = {"engine": engine.kind, "base_url": engine.url, "api_key": engine.key}
+        async with connect(home=megaflow.home, sandbox="local", **endpoint) as flow:
+            for _ in range(2):
+                await flow.publish_weights(MODEL, trained, version=1)
+            assert await controls.score(ids) != pytest.approx(initial, abs=TOLERANCE)
+
+            await flow._connection.publish(WeightsUpdated(model=MODEL, path=INITIAL, generation=1, version=0))
+
+        assert await controls.score(ids) == pytest.approx(initial, abs=TOLERANCE)
