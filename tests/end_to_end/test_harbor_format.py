@@ -106,7 +106,7 @@ SOUND = {
     "artifacts": {
         "toml": 'artifacts = ["/app/answer", "/srv/out", "/absent"]',
         "solution": f"{WRITE_ANSWER}; mkdir -p /srv/out/deep; printf '\\0\\377' > '/srv/out/deep/a b'\n"
-        "ln -s /etc/hostname /srv/out/link; touch /srv/undeclared; echo note > /logs/artifacts/note",
+        "ln -s /srv/linked /srv/out/link; echo it > /srv/linked; touch /srv/undeclared; echo note > /logs/artifacts/note",
         "test": f"{passes_if(ANSWERED)}; echo spoiled > /app/answer",
     },
     "separate-copy": {
@@ -248,6 +248,7 @@ def test_harbor_accepts_every_trajectory(solved, untouched, harbor_complaints):
 
 def test_declared_files_come_back_as_the_agent_left_them_and_missing_ones_are_left_out(solved, untouched):
     wanted = {"app/answer": b"42\n", "srv/out/deep/a b": b"\0\xff", "logs/artifacts/note": b"note\n"}
+    wanted["srv/out/link"] = b"it\n"
 
     assert (handed_back(solved["artifacts"]), handed_back(untouched["artifacts"])) == (wanted, {})
     assert handed_back(solved["steps"]) == {"app/two": b"given set\n"}

@@ -80,6 +80,7 @@ class TestMiniSweAgent(Contract):
         patch = under_its_own_runner(kit, bare_engine, model, megaflow.folder)
         theirs, model.requests, model.script = model.requests, [], in_turn(moves)
 
+        megaflow.settings["grading"] = "official"
         result = self.run_on_repository(megaflow, INSTRUCTION)
 
         assert len(theirs) == len(moves)

@@ -45,7 +45,7 @@ def test_a_failure_gives_its_cause_and_leads_to_its_retry(megaflow, dashboard, p
     expect(failure).to_contain_text("the verifier wrote neither reward.json nor reward.txt")
     expect(failure).to_contain_text("megaflow regrade")
     expect(page.locator("#step-1")).to_contain_text("bash /solution/solve.sh")
-    expect(page.get_by_role("region", name="Verifier on an untouched sandbox")).to_contain_text("pytest: not found")
+    expect(page.get_by_role("region", name="Verifier with the reference solution")).to_contain_text("pytest: not found")
     page.get_by_role("link", name=second["rollout_id"]).press("Enter")
     expect(page.locator("#kin li")).to_contain_text([re.compile(rf"Earlier try\s+{first['rollout_id']}")])
 

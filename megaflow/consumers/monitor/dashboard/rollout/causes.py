@@ -54,8 +54,12 @@ ADVICE: dict[str, Advice] = {
         "Find out why sandboxes are lost. A task whose commands depend on the network or the clock replays badly.",
     ),
     Cause.VERIFIER_BROKEN: Advice(
-        "The task's verifier gives no reward, even where the agent has changed nothing.",
+        "The task's verifier gives no reward, and that is not the agent's doing.",
         "Read the verifier's output, mend the tests, and grade the same work again with `megaflow regrade`.",
+    ),
+    Cause.WORK_TOO_LARGE: Advice(
+        "The agent's patch is too large for git to apply.",
+        "If the task makes large files, list them in the repository's .gitignore.",
     ),
     Cause.MODEL_UNAVAILABLE: Advice(
         "The model's endpoint kept failing or did not answer.",
