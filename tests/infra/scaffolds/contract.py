@@ -157,12 +157,12 @@ class Contract:
         return result_of(self.start(megaflow, *options, **more))
 
     def run_on_repository(self, megaflow, instruction="Make the answer 42, and add a file."):
-        """Published as a trainer would, so that no task set's own test commands are needed."""
+        """Published as a trainer would, with official grading, which takes a scaffold's own patch."""
         verifier = {"files": {"text": {"test.sh": f"{CHECK_REPOSITORY}; echo $r > /logs/verifier/reward.txt"}}}
         fields = {"environment": {"image": IMAGE, "workdir": "/testbed"}, "repository": {"path": "/testbed"}}
         work = task(verifier=verifier, **fields).model_copy(update={"instruction": instruction})
         megaflow.worker("up")
-        asyncio.run(_publish(megaflow.home, request(task=work, agent=self.agent)))
+        asyncio.run(_publish(megaflow.home, request(task=work, agent=self.agent, grading="official")))
         (path,) = wait_until(lambda: list(megaflow.home.glob("runs/*/results/*.json")), PATIENCE)
         return json.loads(path.read_text())
 
