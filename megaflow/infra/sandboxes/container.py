@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import signal
 import struct
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -92,7 +92,7 @@ class Execution:
     def unsent(self) -> int:
         return self._writer.transport.get_write_buffer_size()
 
-    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
+    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
         while True:
             channel, size = _FRAME.unpack(await self._reader.readexactly(_FRAME.size))
             if channel not in (Channel.SHELL, Channel.CONTROL):  # An error message from the engine.
@@ -124,7 +124,7 @@ class AttachedContainer(Container):
     def unsent(self) -> int:
         return self._first.unsent if self._first else 0
 
-    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
+    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
         await asyncio.wait([self._starting])
         if self._first and not self._starting.exception():
             async for frame in self._first.read():

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import subprocess
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from megaflow.infra.sandboxes.supervisor import Channel
@@ -49,20 +49,22 @@ class Pipes:
         else:
             self._loop.remove_writer(self._input.fileno())
 
-    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
+    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
         pipes = dict(self._outputs)
-        while pipes:
-            await self._until_readable([pipe.fileno() for pipe in pipes.values()])
-            for channel, pipe in list(pipes.items()):
-                data = pipe.read(2**16)
-                if data:
-                    self._last_words = data[-300:] if channel is Channel.CONTROL else self._last_words
-                    yield channel, data
-                elif data is not None:
-                    del pipes[channel]
-        for pipe in self._outputs.values():
-            pipe.close()
-        self._ended.set()
+        try:
+            while pipes:
+                await self._until_readable([pipe.fileno() for pipe in pipes.values()])
+                for channel, pipe in list(pipes.items()):
+                    data = pipe.read(2**16)
+                    if data:
+                        self._last_words = data[-300:] if channel is Channel.CONTROL else self._last_words
+                        yield channel, data
+                    elif data is not None:
+                        del pipes[channel]
+        finally:
+            for pipe in self._outputs.values():
+                pipe.close()
+            self._ended.set()
 
     async def _until_readable(self, descriptors: list[int]) -> None:
         self._readable.clear()

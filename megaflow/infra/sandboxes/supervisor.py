@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from importlib.resources import files
@@ -44,7 +44,7 @@ class Streams(Protocol):
     def unsent(self) -> int:
         """How many bytes are still queued."""
 
-    def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
+    def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
         """Yield what PID 1 and its children write, until the enclosure ends."""
 
     async def remove(self) -> None:

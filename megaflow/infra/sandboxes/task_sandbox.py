@@ -2,8 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
 
 from megaflow.infra.sandboxes import SandboxLost, SandboxWrecked, Shell, VerifierDisturbed
 from megaflow.infra.sandboxes.accounts import Account
@@ -139,14 +139,16 @@ class _Entered:
     def unsent(self) -> int:
         return self._streams.unsent
 
-    async def read(self) -> AsyncIterator[tuple[Channel, bytes]]:
-        async for channel, data in self._streams.read():
-            yield channel, data
-            if channel is Channel.CONTROL:
-                self._has_ended = ENDED in self._last_words + data
-                self._last_words = (self._last_words + data)[-300:]
-                if self._has_ended:
-                    return
+    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
+        """It ends at the last words, since what the tests left running may hold the pipes open."""
+        async with aclosing(self._streams.read()) as frames:
+            async for channel, data in frames:
+                yield channel, data
+                if channel is Channel.CONTROL:
+                    self._has_ended = ENDED in self._last_words + data
+                    self._last_words = (self._last_words + data)[-300:]
+                    if self._has_ended:
+                        return
 
     async def blame(self, symptom: str, *, ended: bool) -> SandboxLost | SandboxWrecked:
         if not ended:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+from contextlib import suppress
 
 import pytest
 
@@ -82,8 +83,10 @@ async def test_writing_more_than_storage_mb_is_a_wreck(open_sandbox, dockerfile,
 
 async def test_a_sandbox_that_writes_between_commands_is_stopped(open_sandbox):
     sandbox, name = await open_sandbox(storage_mb=20), unique()
-    await say(sandbox, f"(sleep 0.5; head -c 30M /dev/zero >/big) & {sleeper(name)} &")
+    await say(sandbox, f"{sleeper(name)} &")
     await eventually(lambda: processes_named(name))
+    with suppress(SandboxWrecked):  # On a slow machine it may have written by the command's end.
+        await say(sandbox, "(sleep 0.5; head -c 30M /dev/zero >/big) &")
     await eventually(lambda: not processes_named(name))
     with pytest.raises(SandboxWrecked, match="storage_mb"):
         await sandbox.run("true", 60)
