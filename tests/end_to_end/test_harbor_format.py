@@ -106,7 +106,8 @@ SOUND = {
     "artifacts": {
         "toml": 'artifacts = ["/app/answer", "/srv/out", "/absent"]',
         "solution": f"{WRITE_ANSWER}; mkdir -p /srv/out/deep; printf '\\0\\377' > '/srv/out/deep/a b'\n"
-        "ln -s /srv/linked /srv/out/link; echo it > /srv/linked; touch /srv/undeclared; echo note > /logs/artifacts/note",
+        "ln -s /srv/linked /srv/out/link; echo it > /srv/linked; touch /srv/undeclared\n"
+        "echo note > /logs/artifacts/note",
         "test": f"{passes_if(ANSWERED)}; echo spoiled > /app/answer",
     },
     "separate-copy": {
