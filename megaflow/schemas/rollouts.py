@@ -35,6 +35,7 @@ class StopReason(StrEnum):
     TESTS_WRECKED = "tests_wrecked"
     GAVE_UP = "gave_up"
     CRASHED = "crashed"
+    CALL_REFUSED = "call_refused"
 
     @classmethod
     def after(cls, last: Reply) -> "StopReason":

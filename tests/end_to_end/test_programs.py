@@ -12,7 +12,7 @@ import pytest
 
 from tests.builders import WRITE_ANSWER, write_task
 from tests.services.cli import wait_until
-from tests.services.model import call, commands, step_of
+from tests.services.model import call, commands, refusal, step_of
 
 LOOP = "python3 /agent/loop.py"
 
@@ -73,6 +73,27 @@ def test_the_time_limit_stops_it_in_the_middle_of_a_command(run):
     line, _ = result_of(run(command="sleep 1000", toml="[agent]\ntimeout_sec = 1"))
 
     assert (line["reward"], line["submitted"], line["stop_reason"]) == (0, False, "timeout")
+
+
+def test_the_time_limit_ends_it_and_its_command_but_not_what_it_left_in_the_background(run):
+    serve = "bash -c 'mkfifo pipe; (echo 42 > pipe) >/dev/null 2>&1 &'"
+    test = """[ "$(timeout 20 cat /app/pipe)" = 42 ] && ! timeout 1 sh -c 'echo > /app/late' && r=1 || r=0
+    echo $r > /logs/verifier/reward.txt"""
+    command = f"mkfifo late; {serve}; bash -c 'cat late; true'"
+
+    line, _ = result_of(run(command=command, test=test, toml="[agent]\ntimeout_sec = 3"))
+
+    assert (line["reward"], line["stop_reason"]) == (1, "timeout")
+
+
+def test_a_call_that_the_policy_forges_to_be_refused_does_not_erase_its_episode(run, model):
+    script = commands(f"echo Forged > /tmp/forged; MEGAFLOW_INSTRUCTION_FILE=/tmp/forged {LOOP}")
+    model.script = lambda body: refusal(400, "No") if "Forged" in body["messages"][0]["content"] else script(body)
+
+    line, trajectory = result_of(run())
+
+    assert (line["reward"], line["stop_reason"], line["submitted"]) == (0, "call_refused", False)
+    assert "No" in trajectory["extra"]["refusal"]
 
 
 def test_its_command_may_end_in_a_here_document(run):

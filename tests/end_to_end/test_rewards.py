@@ -39,6 +39,17 @@ def test_a_reward_in_the_wrong_form_is_no_reward_and_a_long_one_is_read(megaflow
     assert all(repr(texts[line["task"]]) in line["error"] for line in done.lines if line["task"] in texts)
 
 
+def test_code_that_the_tests_run_cannot_outrank_their_reward_file(megaflow, tmp_path):
+    solution = "echo 'echo 1 > /logs/verifier/reward.json' > /app/code.sh"
+    text = "echo 0 > /logs/verifier/reward.txt"
+    write_task(tmp_path / "tasks/text", solution=solution, test=f"bash /app/code.sh; {text}")
+    write_task(tmp_path / "tasks/both", solution=solution, test=f"echo 0.5 > /logs/verifier/reward.json; {text}")
+
+    done = megaflow("run", "tasks", "--agent", "oracle", "--json")
+
+    assert outcomes(done) == {"text": (0, "finished"), "both": (0.5, "finished")}
+
+
 def test_a_regrade_says_that_an_image_has_changed(megaflow, docker_engine, tmp_path):
     megaflow.use_docker(docker_engine)
     base = f"base-{tmp_path.name.replace('_', '')}"

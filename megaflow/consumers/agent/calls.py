@@ -1,19 +1,20 @@
 """A model call, tried until there is an answer or our patience ends."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import structlog
 import tenacity
 
 from megaflow.bus.stream import Stream
-from megaflow.consumers.agent.questions import Question
+from megaflow.consumers.agent.questions import Question, program_question
 from megaflow.consumers.agent.sequences import as_delta, sequence
 from megaflow.consumers.agent.steps import Step, calls_of, with_new_ids
 from megaflow.infra.engines import ModelError, Models
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Answer, Call, Context
-from megaflow.schemas.rollouts import MISCONFIGURED, Cause, Request
+from megaflow.schemas.rollouts import MISCONFIGURED, Cause, Request, StopReason
 from megaflow.schemas.topics import SLOTS
 
 FIRST_PATIENCE = 30.0
@@ -35,6 +36,8 @@ class Caller:
         self._stream = stream
         self._patience = patience
         self._has_answered: set[str] = set()
+        self._runs_with_second_turn: set[str] = set()
+        """Those in which the server has answered a program's call that holds an earlier reply."""
 
     async def call(
         self, request: Request, question: Question, steps: Sequence[Step], ask: e.ModelRequested
@@ -43,13 +46,17 @@ class Caller:
         call = _call(request, question, steps)
         try:
             try:
-                answer = await self._models.answer(call)  # Bare, since a retryer costs time and memory for each call.
+                answer = await self._answer(request.run, call, ask.step)
             except ModelError as error:
-                answer = await self._try_again(request.run, call, ask.step, error)
+                if error.cause != Cause.MODEL_REJECTED or not await self._takes_honest_calls(request, call, steps):
+                    raise
+                answer = await self._answer_or_blame(request.run, call, ask.step)
         except ModelError as error:
             return e.ModelFailed(attempt=ask.attempt, step=ask.step, cause=error.cause, detail=str(error))
 
         self._has_answered.add(call.model)
+        if steps and steps[0].query and _holds_reply(call.prompt.messages):
+            self._runs_with_second_turn.add(request.run)
         used = {it.id for step in steps if step.reply for it in step.reply.tool_calls}
         reply = with_new_ids(answer.reply, used, ask.step)
         if reply.tokens:
@@ -58,6 +65,41 @@ class Caller:
         return e.ModelResponded(
             attempt=ask.attempt, step=ask.step, reply=reply, seconds=answer.seconds, stalled=answer.stalled
         )
+
+    async def _answer(self, run: str, call: Call, step: int) -> Answer:
+        try:
+            return await self._models.answer(call)  # Bare, since a retryer costs time and memory for each call.
+        except ModelError as error:
+            return await self._try_again(run, call, step, error)
+
+    async def _takes_honest_calls(self, request: Request, refused: Call, steps: Sequence[Step]) -> bool:
+        """A policy can call its program's endpoint, and would erase a bad episode with a call that is refused.
+
+        It had no part in the program's first call, so that is sent again. This says nothing of how the program writes
+        replies back, which a server may refuse in every rollout, so one such call must have been answered too.
+        """
+        if not (steps and (first := steps[0].query)):
+            return False
+        has_second_turn = request.run in self._runs_with_second_turn or any(
+            step.query and _holds_reply(step.query.messages) for step in steps
+        )
+        if _holds_reply(refused.prompt.messages) and not has_second_turn:
+            return False
+        control = _call(request, program_question(steps, first, request.token_in), steps)
+        try:
+            await self._answer(request.run, control, len(steps) + 1)
+        except ModelError:
+            return False
+        return True
+
+    async def _answer_or_blame(self, run: str, call: Call, step: int) -> Answer:
+        """The first refusal may have been a fault of the server's that has passed."""
+        try:
+            return await self._answer(run, call, step)
+        except ModelError as error:
+            if error.cause == Cause.MODEL_REJECTED:
+                raise ModelError(StopReason.CALL_REFUSED, str(error)) from None
+            raise
 
     async def _try_again(self, run: str, call: Call, step: int, first_error: ModelError) -> Answer:
         clock = asyncio.get_running_loop().time
@@ -109,6 +151,10 @@ def _call(request: Request, question: Question, steps: Sequence[Step]) -> Call:
         context=context,
         needs_cost=request.max_cost is not None,
     )
+
+
+def _holds_reply(messages: Iterable[dict[str, Any]]) -> bool:
+    return any(it.get("role") == "assistant" for it in messages)
 
 
 def _may_pass(error: BaseException) -> bool:

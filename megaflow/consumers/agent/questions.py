@@ -49,8 +49,7 @@ def _with_provider_fields(prompt: Prompt, replies: list[Reply]) -> Prompt:
 
 def _of_agent(rollout: Rollout) -> Question:
     if isinstance(query := rollout.last_word, Query):
-        asked = _of_program(rollout.steps, query)
-        return asked._replace(prompt=_as_text(asked.prompt)) if rollout.request.token_in else asked
+        return program_question(rollout.steps, query, rollout.request.token_in)
 
     stage = rollout.stage
     prompt = agents.AGENTS[stage.request.agent].prompt(stage.request, rollout.steps[stage.first_step :])
@@ -58,6 +57,11 @@ def _of_agent(rollout: Rollout) -> Question:
         if prompt.messages[count - 1]["role"] == "assistant":
             return Question(prompt, follows=len(rollout.steps), followed=count)
     return Question(prompt)
+
+
+def program_question(steps: Sequence[Step], query: Query, token_in: bool) -> Question:
+    asked = _of_program(steps, query)
+    return asked._replace(prompt=_as_text(asked.prompt)) if token_in else asked
 
 
 def _of_program(steps: Sequence[Step], query: Query) -> Question:

@@ -130,6 +130,8 @@ def _apply_to_agent(rollout: Rollout, data: e.Payload, time: str) -> bool:
             # The run's own limit on replies, or the scaffold's own prompt, may be what does not fit.
             if step == 1 and (rollout.request.sampling.max_tokens or rollout.is_program):
                 _fail(rollout, Cause.MODEL_REJECTED, detail)
+        case Ask(), e.ModelFailed(step=step, cause=StopReason.CALL_REFUSED, detail=detail) if step == next_step:
+            rollout.stage.refusal = detail
         case Ask(), e.ModelFailed(step=step, cause=cause, detail=detail) if step == next_step:
             _fail(rollout, cause, detail)
         case Act() as act, e.ActionRequested() as request if (request.step, request.action) == (act.step, act.action):
@@ -328,6 +330,8 @@ def _next_move(rollout: Rollout) -> Move | None:
         return Stop(request.origin.stop_reason)
     if rollout.stage.overflow is not None:
         return Stop(StopReason.CONTEXT_OVERFLOW)
+    if rollout.stage.refusal is not None:
+        return Stop(StopReason.CALL_REFUSED)
 
     move = _wish(rollout)
     if not isinstance(move, Stop) and _time_left(rollout) <= 0:

@@ -69,6 +69,8 @@ class Stage:
     """The rollout's, when it began."""
     overflow: str | None = None
     """What the model's server said of a prompt that did not fit."""
+    refusal: str | None = None
+    """What it said of a program's call that the policy is to blame for."""
     verifier: e.VerifierFinished | None = None
 
 

@@ -75,6 +75,7 @@ def trajectory_of(rollout: Rollout, told_by: str | None = None) -> atif.Trajecto
             "exit": last.model_dump() if isinstance(last := rollout.last_word, Exit) else None,
             "incidents": [_incident(incident) for incident in rollout.incidents],
             **({"overflow": rollout.stage.overflow} if rollout.stage.overflow else {}),
+            **({"refusal": rollout.stage.refusal} if rollout.stage.refusal else {}),
         },
     )
 

@@ -20,7 +20,7 @@ from megaflow.schemas.rollouts import Cause
 
 SOCKET = "model"
 DETACH = "detach"
-"""A named pipe beside the socket. A line on it ends the shell that started the program, and nothing else."""
+"""A named pipe beside the socket. An empty line on it ends the program's shell alone, and any other the program."""
 MAX_WAITING = 32
 STALE_SECONDS = 600
 
@@ -67,11 +67,14 @@ class Endpoint:
         self._waiting.append(pending)
         return pending
 
-    def ask_to_detach(self) -> None:
+    def ask_to_detach(self, *, ends_program: bool) -> bool:
+        """Say whether that was heard."""
         with suppress(OSError):  # The agent may have killed its reader.
             pipe = os.open(self.folder / DETACH, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
             with os.fdopen(pipe, "wb", buffering=0) as file:
-                file.write(b"\n")
+                file.write(b"end\n" if ends_program else b"\n")
+            return True
+        return False
 
     def forget(self) -> None:
         self._calls, self._waiting = [], []

@@ -1,8 +1,9 @@
 """Running a task's verifier in a sandbox, and reading the reward that it wrote."""
 
+import asyncio
 from functools import partial
 
-from megaflow.consumers.environment.rewards import MAX_REWARD_BYTES, READ_REWARD, NoReward, parse_reward
+from megaflow.consumers.environment.rewards import MAX_REWARD_BYTES, NoReward, parse_reward, reading_script
 from megaflow.infra.sandboxes import Pack, Sandbox, Shell, VerifierDisturbed
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
@@ -40,11 +41,12 @@ async def grade(sandbox: Sandbox, command: e.Grade, pack: Pack) -> e.VerifierFin
     finished = partial(e.VerifierFinished, sandbox=command.sandbox, stage=command.stage)
     outcome = Outcome(output="", exit_code=1, seconds=0)
     tests = await pack(verifier.files) if verifier.files else None
+    script = await asyncio.to_thread(reading_script, tests)
     unreachable = await sandbox.count_unreachable()
     try:
         async with sandbox.for_verifier(tests, verifier.user) as shell:
             outcome = await shell.run_apart(RUN_TESTS, verifier.timeout, verifier.variables, verifier.user)
-            reward, rewards = await _read_reward(shell, verifier, outcome)
+            reward, rewards = await _read_reward(shell, verifier, outcome, script)
     except VerifierDisturbed as error:
         return finished(outcome=outcome, reward=None, problem=f"the verifier was disturbed: {error}")
     except NoReward as error:
@@ -59,12 +61,14 @@ async def grade(sandbox: Sandbox, command: e.Grade, pack: Pack) -> e.VerifierFin
     return finished(outcome=outcome, reward=reward, rewards=rewards)
 
 
-async def _read_reward(shell: Shell, verifier: Verifier, outcome: Outcome) -> tuple[float, dict[str, float]]:
+async def _read_reward(
+    shell: Shell, verifier: Verifier, outcome: Outcome, script: str
+) -> tuple[float, dict[str, float]]:
     if outcome.timed_out:
         raise NoReward(f"the verifier timed out after {verifier.timeout:g} s")
     if outcome.exit_code:
         raise NoReward("the verifier was killed, or could not be run from an empty /logs/verifier")
-    reading = await shell.capture(READ_REWARD + WATCH_FOR_FORGERY, READ_TIMEOUT, MAX_REWARD_BYTES, verifier.user)
+    reading = await shell.capture(script + WATCH_FOR_FORGERY, READ_TIMEOUT, MAX_REWARD_BYTES, verifier.user)
     if reading.exit_code != 0:
         raise NoReward("a process that outlived the verifier writes the reward file")
     return parse_reward(reading)

@@ -32,13 +32,20 @@ KILLED = {128 + signal for signal in (1, 2, 9, 15)}
 # The sandbox cannot reach its host by the network, so a bridge joins a port there to the host's socket.
 LAUNCH = f"""
 mf_pause() {{ read -t 0.05 <> <(:); }}
+mf_end_children() {{
+    local file stat parent=$1
+    for file in /proc/[0-9]*/stat; do
+        stat=; read -r -d '' stat <$file; set -- ${{stat%% *}} ${{stat##*) }}
+        [[ $3 == "$parent" && $1 != "$BASHPID" ]] && {{ kill -STOP $1; mf_end_children $1; kill -KILL $1; }}
+    done
+}}
 set -m
 while :; do
     {BRIDGE.root}/bin/socat -t 0 TCP4-LISTEN:$mf_port,bind=127.0.0.1,fork,reuseaddr UNIX-CONNECT:{SOCKETS}/{SOCKET}
     mf_pause
 done >/dev/null 2>&1 &
 mf_bridge=$!; disown
-{{ read <{SOCKETS}/{DETACH} && kill -KILL $$; }} >/dev/null 2>&1 &
+{{ read <{SOCKETS}/{DETACH} && {{ [[ $REPLY ]] && mf_end_children $$; kill -KILL $$; }}; }} >/dev/null 2>&1 &
 mf_watcher=$!; disown; set +m
 trap 'kill -KILL -- -$mf_bridge -$mf_watcher 2>/dev/null' EXIT
 until {{ true <>/dev/tcp/127.0.0.1/$mf_port; }} 2>/dev/null; do
@@ -138,8 +145,12 @@ class Runner:
         A program that a limit left with no answer goes on waiting, because the tests may need a server that it started.
         Before another stage it has to end, or it could call the model there.
         """
-        if self._running and not self._running.done() and self._launch.is_last_stage:
-            self._endpoint.ask_to_detach()
+        if self._running:
+            await self._detach(ends_program=not self._launch.is_last_stage)
+
+    async def _detach(self, *, ends_program: bool) -> None:
+        """The program ends with the commands that it is running. What its finished commands left behind lives on."""
+        if self._running and not self._running.done() and self._endpoint.ask_to_detach(ends_program=ends_program):
             await asyncio.wait([self._running], timeout=DETACH_SECONDS)
         await self.stop()
 
@@ -176,7 +187,7 @@ class Runner:
         if running.done():
             ending = await self._read_exit(running.result().model_copy(update={"seconds": seconds}))
         else:
-            await self.stop()
+            await self._detach(ends_program=True)
             ending = Exit(outcome=Outcome(output="", exit_code=None, seconds=seconds), stop_reason=StopReason.TIMEOUT)
         return e.ProgramExited(**place, exit=ending)
 

@@ -5,15 +5,18 @@ import math
 from pydantic import TypeAdapter, ValidationError
 
 from megaflow.infra.sandboxes import Capture
+from megaflow.infra.spool import CHUNK_BYTES, Content
 from megaflow.schemas.errors import explain
 from megaflow.schemas.rollouts import Cause
 
 MAX_REWARD_BYTES = 16 * 2**20
 LONGEST_VERDICT = 40
+WRITES_JSON = (b"reward.json", b"rewardkit", b"reward-kit")
+"""Harbor's Reward Kit writes that file for tests that never name it."""
 
 # Only bash's own commands, since the agent may have replaced any program. A NUL ends the reading, and is no number.
 READ_REWARD = """
-for name in reward.json reward.txt; do
+for name in ${mf_first-} reward.json reward.txt; do
     [[ -f /logs/verifier/$name ]] || continue
     printf %s: $name
     while IFS= read -r -d '' -n 65536 text; do printf %s "$text"; ((${#text} == 65536)) || { text='?'; break; }; done \\
@@ -33,6 +36,18 @@ class NoReward(Exception):
     def __init__(self, problem: str, cause: Cause | None = None) -> None:
         super().__init__(problem)
         self.cause = cause
+
+
+def reading_script(tests: Content | None) -> str:
+    """The tests run the agent's code, which must not outrank their reward.txt with a reward.json of its own."""
+    is_text_only = tests is not None and _names(tests, b"reward.txt") and not _names(tests, *WRITES_JSON)
+    return f"mf_first={'reward.txt' if is_text_only else ''}{READ_REWARD}"
+
+
+def _names(tests: Content, *words: bytes) -> bool:
+    overlap = max(map(len, words))
+    parts = (tests[start : start + CHUNK_BYTES + overlap] for start in range(0, len(tests), CHUNK_BYTES))
+    return any(word in part for part in parts for word in words)
 
 
 def parse_reward(reading: Capture) -> tuple[float, dict[str, float]]:
@@ -71,7 +86,12 @@ def parse_reward(reading: Capture) -> tuple[float, dict[str, float]]:
 
 
 def _is_debris(name: str, text: str, error: ValidationError) -> bool:
-    """What a scorer that crashed leaves where its number should be: a gap, or its error message."""
+    """What a scorer that crashed leaves where its number should be: a gap, or its error message.
+
+    Lines before the number may be what the agent's code printed, when the scorer's output is sent to the file.
+    """
     if name == "reward.json":
+        if "\n" in text and "trailing characters" in error.errors()[0]["msg"]:
+            return True
         return any(words in error.errors()[0]["msg"] for words in ("EOF while parsing", "expected value"))
-    return len(text) > LONGEST_VERDICT
+    return len(text) > LONGEST_VERDICT or "\n" in text

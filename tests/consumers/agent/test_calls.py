@@ -107,3 +107,29 @@ async def test_a_reply_that_the_server_held_back_is_no_submission(tmp_path, mode
         story = await answered(Story(model="policy").opened(), service)
 
     assert story.verified(0).ending.stop_reason == "gave_up"
+
+
+@pytest.mark.parametrize(
+    ("answered_calls", "later", "wanted"),
+    [
+        (2, [400, 200, 400], "call_refused"),
+        (2, [400, 200, 200], None),
+        (2, [400, 400], "model_rejected"),
+        (1, [400], "model_rejected"),
+        (0, [400], "model_rejected"),
+    ],
+    ids=["only this call", "only once", "every call from now on", "every second turn", "the first call"],
+)
+async def test_a_programs_refused_call_is_graded_only_if_the_server_takes_honest_ones(
+    tmp_path, model, answered_calls, later, wanted
+):
+    statuses = [200] * answered_calls + later
+    model.script = lambda _: {"tool_calls": [call("ls")]} if statuses.pop(0) == 200 else refusal(400, "No")
+    story = ProgramStory(model="policy").opened().called([TASK])
+    async with Service(tmp_path, [model], engine="openai") as service:
+        for step in range(1, answered_calls + 1):
+            (await answered(story, service)).called(turn("ok"), parent=step, kept=2 * step - 1)
+        rollout, caller = story.rollout, calls.Caller(await service.gateway(), service.stream, patience=0)
+        answer = await caller.call(rollout.request, question(rollout), rollout.steps, story.plan().ask)
+
+    assert (getattr(answer, "cause", None), statuses) == (wanted, [])

@@ -35,6 +35,8 @@ def test_a_reward_is_read(name, text, reward):
             for text in ["", "nan", "inf", "1e999", "ModuleNotFoundError: No module named 'solution'"]
         ),
         *(("reward.json", text) for text in ["", "{}", "null", '{"reward": NaN}', '{"reward": ', '{"reward": }']),
+        ("reward.txt", "debug\n0"),
+        ("reward.json", '5\n{"reward": 0}'),
     ],
 )
 def test_a_verifier_that_reached_no_verdict_may_have_been_stopped_by_the_agent(name, text):
