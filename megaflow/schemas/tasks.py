@@ -13,6 +13,7 @@ from megaflow.schemas.repositories import Repository, Suite
 
 USUAL_STORAGE_MB = 1024
 DEFAULT_STORAGE_LIMIT_MB = 10 * 1024
+_ALWAYS_STORED = {"image", "build", "files", "workdir", "processes", "user", "setup", "healthcheck", "sidecars"}
 
 
 class Environment(Data):
@@ -30,7 +31,9 @@ class Environment(Data):
     cpus: float = Field(default=1, ge=0.01, le=1024)
     memory_mb: int = Field(default=2048, ge=16, le=2**24)
     storage_mb: int = Field(default=USUAL_STORAGE_MB, ge=1, le=2**30)
-    """The disk that is set aside for it on its host, and the most that it may write. The default allows 10 GiB."""
+    """The disk that is set aside for it on its host, and the most that it may write. Left out, it allows 10 GiB."""
+    is_1024_stated: bool = False
+    """Tells a `storage_mb` of 1024 that the task states from the default. It is set by itself."""
     processes: int = Field(default=1024, ge=16, le=2**22)
     network: bool = False
     user: User | None = None
@@ -41,9 +44,24 @@ class Environment(Data):
     sidecars: list[Sidecar] = Field(default=[], max_length=32)
     """Started in this order, each when the one before is healthy."""
 
+    @model_validator(mode="after")
+    def _notes_a_stated_1024(self) -> Self:
+        """A stored task holds its defaults too, so one that is older than `is_1024_stated` keeps its 10 GiB."""
+        given = self.model_fields_set
+        if self.storage_mb == USUAL_STORAGE_MB and "storage_mb" in given and "is_1024_stated" not in given:
+            vars(self)["is_1024_stated"] = not given >= _ALWAYS_STORED
+            given.add("is_1024_stated")
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        """A run that was stored without `is_1024_stated` must still be found to have the same tasks."""
+        ignored = {"is_1024_stated": False}
+        return isinstance(other, Environment) and vars(self) | ignored == vars(other) | ignored
+
     @property
     def storage_limit_mb(self) -> int:
-        return DEFAULT_STORAGE_LIMIT_MB if self.storage_mb == USUAL_STORAGE_MB else self.storage_mb
+        is_default = self.storage_mb == USUAL_STORAGE_MB and not self.is_1024_stated
+        return DEFAULT_STORAGE_LIMIT_MB if is_default else self.storage_mb
 
     @property
     def needs_image(self) -> bool:

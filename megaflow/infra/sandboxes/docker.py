@@ -24,6 +24,7 @@ from megaflow.infra.sandboxes.record import disk_of
 from megaflow.infra.sandboxes.shelf import Shelf
 from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox
 from megaflow.infra.sandboxes.sidecars import sidecar_config, until_healthy
+from megaflow.infra.sandboxes.storage import Disk
 from megaflow.infra.sandboxes.supervisor import COMMAND
 from megaflow.infra.sandboxes.transfers import Transfers
 from megaflow.infra.sandboxes.turns import Turns
@@ -80,6 +81,7 @@ class DockerRuntime:
         self._api: DockerApi
         self._images: Images
         self._engine: Engine
+        self._disk_reader: asyncio.Task[None]
 
     async def __aenter__(self) -> Self:
         self._api = await DockerApi.from_environment()
@@ -104,12 +106,14 @@ class DockerRuntime:
         self._images = Images(dock, self._mirrors)
         labels = {HELPER_LABEL: self._labels[DEPLOYMENT_LABEL], HOST_LABEL: self._labels[HOST_LABEL]}
         helper = Helper(self._api, self._helper_image, labels)
-        disk = disk_of(info) if info["Driver"] == "overlay2" else None
+        disk = Disk(disk_of(info), shows_growth=info["Driver"] == "overlay2")
+        self._disk_reader = asyncio.create_task(disk.keep_reading())
         self._engine = Engine(self._images, helper, info["Architecture"], info["NCPU"], disk, self._sandboxes)
         self._no_network = self._why_no_network(has_bridge=dock.has_bridge)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._disk_reader.cancel()
         try:
             await self._images.close()
             await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))

@@ -2,14 +2,14 @@
 
 import asyncio
 import tarfile
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from docker.errors import APIError
 
-from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked, Shell
 from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
 from megaflow.infra.sandboxes.container import Container, SandboxContainer
 from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, cause
@@ -19,11 +19,10 @@ from megaflow.infra.sandboxes.helper import Helper
 from megaflow.infra.sandboxes.images import Images
 from megaflow.infra.sandboxes.replies import Reply
 from megaflow.infra.sandboxes.shell import ShellSandbox
-from megaflow.infra.sandboxes.storage import StorageWatch
+from megaflow.infra.sandboxes.storage import Disk, StorageWatch
 from megaflow.infra.sandboxes.supervisor import Streams, assignments
 from megaflow.infra.sandboxes.task_sandbox import TESTS, TaskSandbox
 from megaflow.infra.spool import Content, Spool, reader
-from megaflow.schemas.actions import Outcome
 from megaflow.schemas.tasks import Environment
 
 RESOLV_CONF = "/etc/resolv.conf"
@@ -51,8 +50,7 @@ class Engine:
     helper: Helper
     architecture: str
     cores: int
-    disk: Path | None
-    """Where containers' files are, if that is known and on this machine."""
+    disk: Disk
     sandboxes: set[ShellSandbox]
 
 
@@ -100,6 +98,16 @@ class DockerSandbox(TaskSandbox):
             await super().close()
         finally:
             await self.loans.aclose()
+
+    @asynccontextmanager
+    async def for_verifier(self, tests: Content | None, user: str | None) -> AsyncIterator[Shell]:
+        try:
+            async with super().for_verifier(tests, user) as shell:
+                yield shell
+        except Exception:
+            await self._check_storage()
+            raise
+        await self._check_storage()
 
     async def push(self, name: str) -> str:
         await self._confirm_alive()
@@ -164,18 +172,25 @@ class DockerSandbox(TaskSandbox):
     async def _enter(self, request: str) -> Streams:
         return await self._engine.helper.enter(request)
 
-    async def _outcome(self, output: Reply, seconds: float, restarted: bool) -> Outcome:
+    async def _confirm_alive_if_killed(self, output: Reply) -> None:
+        await self._check_storage()
+        await super()._confirm_alive_if_killed(output)
+
+    async def _confirm_alive(self) -> None:
+        await self._check_storage()
+        await super()._confirm_alive()
+
+    async def _check_storage(self) -> None:
+        """Before any result or fault is believed, since a full disk may be its cause."""
         await self._storage.check()
         self._supervisor.raise_failure()
-        return await super()._outcome(output, seconds, restarted)
 
     async def _disk_usage(self) -> int:
         containers = [self._container, *self._container.sidecars]
         return sum([await _disk_usage(container, self._engine.helper) for container in containers])
 
-    async def _stop_writing(self, used: int) -> None:
-        limit = self._environment.storage_limit_mb
-        self._supervisor.give_up(SandboxWrecked(f"the sandbox wrote {used >> 20} MB, and its storage_mb is {limit}"))
+    async def _stop_writing(self, failure: SandboxLost | SandboxWrecked) -> None:
+        self._supervisor.give_up(failure)
         await self._container.remove()
 
     async def _account(self, user: str | None) -> Account:

@@ -154,7 +154,7 @@ class Supervisor:
         self._failure = self._failure or failure
         return self._failure
 
-    def give_up(self, failure: SandboxWrecked) -> None:
+    def give_up(self, failure: SandboxLost | SandboxWrecked) -> None:
         self._failure = self._failure or failure
         self._news.set()
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from megaflow.bus.backoff import persist
 from megaflow.consumers.agent import agents
@@ -26,6 +27,9 @@ from megaflow.wiring.deployment import Deployment
 
 KEPT_FROM_THE_START = {"token_in", "grading"}
 """Their defaults depend on the release and on the caller, so a resumed run keeps its own unless they are given."""
+
+_NOT_COMPARED: dict[str, Any] = {"environment": {"is_1024_stated"}, "verifier": {"environment": {"is_1024_stated"}}}
+"""Runs were stored without it, and they must resume."""
 
 
 class Requester:
@@ -109,7 +113,7 @@ class Requester:
         A feed may take one, since it gives that task's rollouts retry numbers that were never used.
         """
         blobs, key = self._deployment.blobs, topics.client_key(self.run, f"task-{digest(task.name)}")
-        content = digest(task.model_dump(mode="json", exclude_defaults=True)).encode()
+        content = digest(task.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_COMPARED)).encode()
         earlier = await persist(blobs.get, key)
         if earlier is None or (earlier != content and self._is_feed):
             await store_archives(blobs, loaded.archives)

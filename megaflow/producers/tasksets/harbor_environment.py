@@ -17,7 +17,7 @@ from megaflow.producers.tasksets.harbor_yaml import Document
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
-from megaflow.schemas.tasks import Environment
+from megaflow.schemas.tasks import USUAL_STORAGE_MB, Environment
 
 COMPOSE_FILE = "docker-compose.yaml"
 OTHER_COMPOSE_FILES = ("docker-compose.yml", "compose.yaml", "compose.yml")
@@ -72,6 +72,7 @@ class Definition:
             setup=setup,
             healthcheck=healthcheck,
             sidecars=[self._sidecar(name, service) for name, service in self._others.items()],
+            is_1024_stated=section.limits.get("storage_mb") == USUAL_STORAGE_MB,
             **section.limits | main.limits,
         )
 

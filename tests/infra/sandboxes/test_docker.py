@@ -4,7 +4,8 @@ import asyncio
 import os
 import signal
 import socket
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -79,6 +80,22 @@ async def test_writing_more_than_storage_mb_is_a_wreck(open_sandbox, dockerfile,
     await say(sandbox, "head -c 10M /dev/zero >/tmp/fits; truncate -s 1G /tmp/only-a-hole")
     with pytest.raises(SandboxWrecked, match=r"wrote [2-4]\d MB, and its storage_mb is 20"):
         await sandbox.run(f"{writing}; sleep 0.1", 60)
+
+
+@pytest.mark.parametrize("meeting", ["action", "capture", "tests"])
+async def test_a_disk_that_was_full_is_not_the_agents_fault(open_sandbox, monkeypatch, meeting):
+    sandbox = await open_sandbox()
+    await say(sandbox, "sleep 1000 &")
+    if not sandbox._engine.disk._folder:
+        pytest.skip("the engine's disk is on another machine")
+    with pytest.raises(SandboxLost, match="disk was full"):
+        async with sandbox.for_verifier(tar_of({"test.sh": ""}), None) if meeting == "tests" else nullcontext():
+            with monkeypatch.context() as patch:
+                patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=2**40, used=2**40, free=0))
+                sandbox._engine.disk.read()
+            if meeting != "tests":
+                await (sandbox.run("true", 60) if meeting == "action" else sandbox.capture("true", 60, 100))
+    await say(await open_sandbox(), "true")
 
 
 async def test_a_sandbox_that_writes_between_commands_is_stopped(open_sandbox):

@@ -351,3 +351,8 @@ async def test_a_script_runs_as_its_first_line_says(write_task, one, grade, scri
     )
 
     assert [await grade(loaded), await grade(loaded, solve=True)] == ["0", "1"]
+
+
+@pytest.mark.parametrize(("line", "limit"), [("", 10240), ("storage_mb = 1024", 1024), ('storage = "1G"', 1024)])
+def test_a_stated_storage_is_the_limit(write_task, one, line, limit):
+    assert one(write_task({"task.toml": f"[environment]\n{line}"})).task.environment.storage_limit_mb == limit
