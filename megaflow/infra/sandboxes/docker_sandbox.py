@@ -55,6 +55,8 @@ class Engine:
 
 
 class DockerSandbox(TaskSandbox):
+    _has_disk = True
+
     def __init__(self, container: SandboxContainer, engine: Engine, image: Image, environment: Environment) -> None:
         super().__init__(container, engine.sandboxes, environment, min(environment.cpus, engine.cores))
         self.image, self.build_log = image.name, image.build_log

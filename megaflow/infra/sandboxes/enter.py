@@ -9,7 +9,7 @@ Its input starts with a tar file for /tests, and the rest is the command's.
 """
 
 # Importing pathlib would slow each start.
-# ruff: noqa: PTH112, PTH116, PTH123
+# ruff: noqa: PTH102, PTH112, PTH116, PTH123
 
 import ctypes
 import errno
@@ -17,6 +17,7 @@ import fcntl
 import io
 import json
 import os
+import shutil
 import stat
 import struct
 import sys
@@ -34,6 +35,7 @@ _CLONE_NEWNS = 0x20000
 _MS_NOSUID, _MS_NODEV, _MS_BIND, _MS_REC, _MS_PRIVATE = 2, 4, 1 << 12, 1 << 14, 1 << 18
 _SET_DUMPABLE, _SET_KEEPCAPS, _SET_SECCOMP, _CAPBSET_DROP, _SET_NO_NEW_PRIVS, _CAP_AMBIENT = 4, 8, 22, 24, 38, 47
 _CAP_WAKE_ALARM = 35
+_STORE = f"megaflow-{os.urandom(8).hex()}"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -52,6 +54,9 @@ class _Request:
     """For system calls, in hexadecimal."""
     tar_bytes: int
     space_mb: int
+    """For folders that are memory."""
+    has_disk: bool
+    """Whether the sandbox's own files are on a disk, with /sys mounted over one of its folders."""
     command: list[str]
 
 
@@ -102,8 +107,11 @@ def main(request: _Request) -> None:
     sys.meta_path.clear()
     _join(target)
     with suppress(OSError):  # What the agent did to the sandbox can bring these about.
-        _mount_folders(target, request)
+        covered = _mount_folders(target, request)
         _run(target, request)
+        if covered is not None:
+            with suppress(RecursionError):
+                shutil.rmtree(_STORE, ignore_errors=True, dir_fd=covered)
     os.write(2, ENDED)
 
 
@@ -143,16 +151,34 @@ def _join(target: _Target) -> None:
     _call("prctl", _SET_DUMPABLE, 0)
 
 
-def _mount_folders(target: _Target, request: _Request) -> None:
+def _mount_folders(target: _Target, request: _Request) -> int | None:
+    """Return the folder that holds `_STORE`, unless they are memory."""
     root = os.open("/", os.O_PATH)
     _pin(target, root, "tests")
     _pin(target, _pin(target, root, "logs"), "verifier")
     _call("unshare", _CLONE_NEWNS)
     _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    os.chdir("/")
+    if request.has_disk:
+        with suppress(OSError, _Refused):
+            return _mount_from_disk(request)
     options = f"mode=755,uid={request.uid},gid={request.gid},size={request.space_mb}m".encode()
     for folder in (b"/tests", b"/logs/verifier"):
         _call("mount", b"tmpfs", folder, b"tmpfs", _MS_NOSUID | _MS_NODEV, options)
-    os.chdir("/")
+    return None
+
+
+def _mount_from_disk(request: _Request) -> int:
+    """Keep both in the folder that /sys is mounted over, which the sandbox's own processes have never had in reach."""
+    _call("mount", b"/", b"/tests", None, _MS_BIND, None)  # Without the mounts below it.
+    covered = os.open("/tests/sys", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    os.mkdir(_STORE, dir_fd=covered)
+    for name, folder in (("verifier", b"/logs/verifier"), ("tests", b"/tests")):
+        source = f"/tests/sys/{_STORE}/{name}"
+        os.mkdir(source)
+        os.chown(source, request.uid, request.gid)
+        _call("mount", source.encode(), folder, None, _MS_BIND, None)
+    return covered
 
 
 def _pin(target: _Target, parent: int, name: str) -> int:

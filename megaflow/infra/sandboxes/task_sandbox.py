@@ -20,6 +20,8 @@ _ALONE, _SHELL_KEPT = 0, 1
 
 
 class TaskSandbox(ShellSandbox, ABC):
+    _has_disk = False
+
     def __init__(
         self, enclosure: Enclosure, siblings: set[ShellSandbox], environment: Environment, cpus: float
     ) -> None:
@@ -84,6 +86,7 @@ class TaskSandbox(ShellSandbox, ABC):
             "filter": system_call_filter(self._machine()).hex(),
             "tar_bytes": tar_bytes,
             "space_mb": self._environment.memory_mb,
+            "has_disk": self._has_disk,
             "command": COMMAND,
         }
         return _VerifierShell(_Entered(await self._enter(json.dumps(request))), self._cpus)

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,7 @@ from tests.infra.sandboxes.rig import (
     new_runtime,
     pack,
     processes_named,
+    reward_of,
     say,
     sleeper,
     start_sleeping,
@@ -96,6 +98,15 @@ async def test_a_disk_that_was_full_is_not_the_agents_fault(open_sandbox, monkey
             if meeting != "tests":
                 await (sandbox.run("true", 60) if meeting == "action" else sandbox.capture("true", 60, 100))
     await say(await open_sandbox(), "true")
+
+
+async def test_tests_beside_a_server_keep_their_files_on_disk_and_leave_none(open_sandbox, docker_engine):
+    sandbox = await open_sandbox(memory_mb=64)
+    await say(sandbox, "sleep 1000 &")
+    script = "head -c 100M /dev/zero >/tests/scratch && echo 1 >/logs/verifier/reward.txt"
+    assert await reward_of(sandbox, script) == 1
+    changes = partial(docker_engine.client.api.diff, sandbox._container.name)
+    await eventually(lambda: not any("megaflow-" in change["Path"] for change in changes()))
 
 
 async def test_a_sandbox_that_writes_between_commands_is_stopped(open_sandbox):
