@@ -29,8 +29,16 @@ def test_the_models_key_is_taken_out_of_a_config_and_the_rest_stays(program, con
     assert program(config % "hunter2/+=").config == config % "EMPTY"
 
 
+def test_a_quoted_key_may_hold_any_sign(program):
+    assert program('api_key: "#hun;ter(2)"').config == 'api_key: "EMPTY"'
+
+
 @pytest.mark.parametrize(
-    "config", ["api_key: $KEY_OF_MINE", "api_key:\nmax_tokens: 100000", "api_key: null", "Never print a password."]
+    "config",
+    [
+        *("api_key: $KEY_OF_MINE", "api_key:\nmax_tokens: 100000", "api_key: null", "Never print a password."),
+        *('api_key: "${KEY_OF_MINE}"', "url: https://me:$WORD@proxy:8000/", "token: COMPLETE_TASK_AND_SUBMIT"),
+    ],
 )
 def test_what_is_no_secret_stays(program, config):
     assert program(config).config == config
@@ -41,6 +49,9 @@ def test_what_is_no_secret_stays(program, config):
     [
         ({"config": '{\n"env": {"ANTHROPIC_AUTH_TOKEN": "hunter2"}}'}, "config, line 2"),
         ({"config": "a: b\nheaders: {Authorization: Bearer hunter2hunter2hunter2}"}, "config, line 2"),
+        ({"config": "headers:\n  Authorization: Basic hunter2hunter2=="}, "config, line 2"),
+        ({"config": "api_base: https://me:hunter2@proxy/v1"}, "config"),
+        ({"config": "token: hunter2hunter2hunter2"}, "config"),
         ({"variables": {"SEARCH_API_KEY": "hunter2"}}, "agents.mine.variables"),
         ({"arguments": ["--api-key", "hunter2"]}, "agents.mine.arguments"),
         ({"command": "HF_TOKEN=hunter2 run"}, "agents.mine.command"),

@@ -12,6 +12,7 @@ from megaflow.consumers.agent.questions import Question, program_question
 from megaflow.consumers.agent.sequences import as_delta, sequence
 from megaflow.consumers.agent.steps import Step, calls_of, with_new_ids
 from megaflow.infra.engines import ModelError, Models
+from megaflow.infra.engines.failures import FILTERED
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Answer, Call, Context
 from megaflow.schemas.rollouts import MISCONFIGURED, Cause, Request, StopReason
@@ -48,7 +49,11 @@ class Caller:
             try:
                 answer = await self._answer(request.run, call, ask.step)
             except ModelError as error:
-                if error.cause != Cause.MODEL_REJECTED or not await self._takes_honest_calls(request, call, steps):
+                if error.cause != Cause.MODEL_REJECTED:
+                    raise
+                if steps and FILTERED.search(str(error)):  # The task passed the filter, so the policy set it off.
+                    raise ModelError(StopReason.CALL_REFUSED, str(error)) from None
+                if not await self._takes_honest_calls(request, call, steps):
                     raise
                 answer = await self._answer_or_blame(request.run, call, ask.step)
         except ModelError as error:

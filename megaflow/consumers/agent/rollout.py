@@ -81,6 +81,9 @@ def apply(rollout: Rollout, event: Event) -> bool:
     sandbox, is_live = rollout.sandbox, not rollout.ending
     if is_live and isinstance(event.data, e.ModelResponded):  # An answer that comes too late was paid for too.
         rollout.paid[event.id] = event.data.reply.usage.cost
+    if isinstance(event.data, e.RolloutFailed) and event.data.cause == Cause.VERIFIER_BROKEN and rollout.suspicion:
+        # A stored rollout may have failed with no control run, and kept its own sandbox until then.
+        sandbox = sandbox if sandbox.host else rollout.abandoned[-1]
     counted = _apply(rollout, event)
     if is_live and counted:
         sandbox.until = event.time

@@ -70,7 +70,7 @@ class Stage:
     overflow: str | None = None
     """What the model's server said of a prompt that did not fit."""
     refusal: str | None = None
-    """What it said of a program's call that the policy is to blame for."""
+    """What it said of a call that the policy is to blame for."""
     verifier: e.VerifierFinished | None = None
 
 

@@ -31,6 +31,12 @@ OVERLOAD = re.compile(r"rate[ _]limit[ _](exceeded|reached)|tokens per min|conte
 BAD_ACCOUNT = re.compile(r"API key not valid|API_KEY_INVALID|Arrearage|credit balance is too low", re.I)
 """Gemini, DashScope and Anthropic say these with a 400."""
 
+FILTERED = re.compile(
+    r"data may contain inappropriate content|content exists risk|content management policy|可能包含不安全或敏感内容",
+    re.I,
+)
+"""DashScope, DeepSeek, Azure and GLM answer with an error when their content filter stops a prompt or a reply."""
+
 UNKNOWN_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|model.{0,200}(not found|not exist)", re.I)
 
 
@@ -39,6 +45,8 @@ def cause_of(status: int, text: str) -> Cause | StopReason:
         return Cause.MODEL_UNAUTHORIZED
     if status in (408, 409, 429) or OVERLOAD.search(text):
         return Cause.MODEL_UNAVAILABLE
+    if FILTERED.search(text):
+        return Cause.MODEL_REJECTED
     if OVERFLOW.search(text):
         return StopReason.CONTEXT_OVERFLOW
     if status >= 499:

@@ -133,3 +133,22 @@ async def test_a_programs_refused_call_is_graded_only_if_the_server_takes_honest
         answer = await caller.call(rollout.request, question(rollout), rollout.steps, story.plan().ask)
 
     assert (getattr(answer, "cause", None), statuses) == (wanted, [])
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (400, "Content Exists Risk"),
+        (502, "Upstream error from Alibaba: Output data may contain inappropriate content."),
+    ],
+)
+async def test_a_policy_that_sets_off_a_content_filter_is_graded_and_a_task_that_does_is_not(
+    tmp_path, model, status, words
+):
+    model.script = lambda _: refusal(status, words)
+    async with Service(tmp_path, [model], engine="openai") as service:
+        first = await answered(Story(model="policy").opened(), service)
+        later = await answered(Story(model="policy").opened().stepped("cat bad-words"), service)
+
+    assert first.ending.cause == Cause.MODEL_REJECTED
+    assert later.verified(0).ending == e.RolloutGraded(reward=0, stop_reason="call_refused")

@@ -1,5 +1,6 @@
 """What a rollout makes of a verifier's run that gave no reward."""
 
+from megaflow.consumers.agent.rollout import apply
 from megaflow.schemas import events as e
 from megaflow.schemas.repositories import Repository, Suite
 from megaflow.schemas.tasks import Solution, Task, Verifier
@@ -31,6 +32,18 @@ def test_doing_nothing_to_a_task_whose_bug_hangs_its_tests_earns_zero():
 
     assert (control.is_control, control.solution) == (True, SOLUTION)
     assert story.verified(1).ending == e.RolloutGraded(reward=0, stop_reason="tests_wrecked")
+
+
+def test_a_stored_rollout_that_failed_with_no_control_run_held_its_sandbox_to_its_end():
+    story = Story(agent="nop").opened()
+    own = story.rollout.sandbox
+    unrewarded(story)
+    failure = builders.event(e.RolloutFailed(cause="verifier_broken"))
+
+    own.until = "earlier"
+
+    assert apply(story.rollout, failure)
+    assert own.until == failure.time
 
 
 def test_tests_that_need_the_network_run_again_with_it():

@@ -36,6 +36,19 @@ CHANGES = {
  all:
 +	cc new.c
 """,
+    "GNUmakefile": """
+-TEST_OBJECTS = a.o
++TEST_OBJECTS = a.o \\
++    new.o
+ all: a.o
+-test_all: tests/all.c a.c
+-	cc -o $@ tests/all.c a.c
++test_all: tests/all.c a.c src/new.c
++	cc -o $@ tests/all.c a.c src/new.c
+ clean:
+~test_other: tests/other.c
+!test_other: tests/mine.c
+""",
     "CMakeLists.txt": """
  add_executable(test_all
    tests/all.c

@@ -18,6 +18,7 @@ MAX_LINES = 5000
 OF_TESTS = re.compile(r"(?<![A-Za-z])(?i:(py|c|g|unit|vi)?test|jest|mocha|junit|surefire)|(?<=[a-z])Test")
 HEADING = re.compile(r"\[+[^\]=,]+\]+\s*([#;].*)?$")
 WORD = re.compile(r"[\w./@-]+")
+SOURCE_FILE = re.compile(r"[\w./-]+\.(c|cc|cpp|cxx|h|hh|hpp|o)")
 CLOSER = re.compile(r"[)\]}]|</|end")
 PARSERS: dict[str, Callable[[str], object]] = {".json": json.loads, ".toml": parse_toml}
 
@@ -48,6 +49,9 @@ def without_test_changes(path: str, before: bytes, after: bytes) -> bytes:
             merged += [it.text for it in are]
             continue
         differing = set[str]().union(*(it.test_words for it in were)) ^ set[str]().union(*(it.test_words for it in are))
+        if not differing and _differ_in_sources_only(were, are):
+            merged += [it.text for it in are]
+            continue
         for number, line in enumerate(are, start):
             if line.sets_up_tests or line.test_words & differing or line.opener in dropped:
                 dropped.add(number)
@@ -65,6 +69,13 @@ def without_test_changes(path: str, before: bytes, after: bytes) -> bytes:
     except (ValueError, RecursionError):
         return before
     return text.encode(errors="surrogateescape")
+
+
+def _differ_in_sources_only(were: Sequence[_Line], are: Sequence[_Line]) -> bool:
+    """A test program has to be linked with a fix's new source file."""
+    old, new = ([word for it in lines for word in it.text.split() if word != "\\"] for lines in (were, are))
+    old_rest, new_rest = ([word for word in words if not SOURCE_FILE.fullmatch(word)] for words in (old, new))
+    return old != new and old_rest == new_rest
 
 
 def _of_tests(lines: Sequence[_Line]) -> list[str]:

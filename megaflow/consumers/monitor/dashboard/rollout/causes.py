@@ -97,7 +97,7 @@ STOPS: dict[str, str] = {
     StopReason.CONTEXT_OVERFLOW: "The conversation outgrew the model's context.",
     StopReason.SANDBOX_WRECKED: "The agent left its sandbox unusable, which earns 0.",
     StopReason.TESTS_WRECKED: "The verifier gave no reward after the agent's work and does without it, which earns 0.",
-    StopReason.CALL_REFUSED: "The model's server refused one call from the sandbox, and still answered the first.",
+    StopReason.CALL_REFUSED: "The model's server refused a call because of what the agent put in it.",
     StopReason.GAVE_UP: "The scaffold or the model's server stopped the agent, as for replies in the wrong format.",
     StopReason.CRASHED: "The agent's program crashed after the model had replied, so its work was graded as it stood.",
 }
