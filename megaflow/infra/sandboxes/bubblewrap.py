@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from megaflow.infra.sandboxes import Mounts, SandboxLost, SandboxWrecked
@@ -103,11 +104,10 @@ class Namespaces(Pipes):
         entrances = self._cgroup.create(environment.memory_mb, environment.cpus)
         joins = [stack.enter_context(path.open("wb")).fileno() for path in entrances]
         command = bubblewrap.arguments(environment, mounts)
-        self._info = os.fdopen(os.memfd_create("info"), "rb", buffering=0)
+        self._info = TemporaryFile(buffering=0)  # noqa: SIM115 (conda's Python has no os.memfd_create)
         passed = {"--info-fd": self._info.fileno()}
         if code := system_call_filter(platform.machine()):
-            passed["--seccomp"] = os.memfd_create("filter")
-            stack.callback(os.close, passed["--seccomp"])
+            passed["--seccomp"] = stack.enter_context(TemporaryFile(buffering=0)).fileno()  # noqa: SIM115
             os.pwrite(passed["--seccomp"], code, 0)
         command[1:1] = [str(word) for option in passed.items() for word in option]
         if joins:

@@ -26,6 +26,12 @@ def kind(request):
     return request.param
 
 
+async def test_a_sandbox_opens_under_a_python_that_has_no_memfd_create(open_sandbox, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's builds.
+
+    assert "2" in await say(await open_sandbox(), "grep Seccomp: /proc/self/status")
+
+
 async def test_a_task_that_needs_an_image_is_refused_by_name(open_sandbox):
     with pytest.raises(ImageUnavailable, match="some/image:1"):
         await open_sandbox(image="some/image:1")
