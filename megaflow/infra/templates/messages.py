@@ -10,6 +10,7 @@ Message = dict[str, Any]
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
+RESULT = "<tool_response>\n{}\n</tool_response>"
 TOOLS_NOTICE = """You can call these tools:
 <tools>
 {tools}
@@ -43,7 +44,7 @@ def spell_out_tools(messages: list[Message], tools: list[dict[str, Any]]) -> lis
     spelled: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            results = (RESULT.format(message["content"]) for message in group)
             spelled.append({"role": "user", "content": "\n".join(results)})
         else:
             spelled += map(_spell_out_calls, group)

@@ -3,10 +3,11 @@
 import inspect
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, Self
 
-from megaflow.infra.templates.messages import Message, plain_message, plain_tool, spell_out_tools
+from megaflow.infra.templates.messages import RESULT, Message, plain_message, plain_tool, spell_out_tools
 from megaflow.infra.templates.replies import Tools, read_reply
 from megaflow.infra.templates.vocabulary import Vocabulary
 from megaflow.schemas.errors import BadInput, MegaFlowError, to_install
@@ -20,7 +21,7 @@ SIGNS: dict[ToolFormat, str] = {"glm": "<arg_key>", "qwen3-coder": "<parameter="
 class Template:
     def __init__(self, tokenizer: Any, tool_format: ToolFormat | None = None) -> None:
         """It takes the tokenizer for its own, and changes it."""
-        self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        self.vocabulary = Vocabulary(tokenizer.backend_tokenizer, f"{tokenizer.chat_template}{RESULT}")
         self.end_id: int | None = tokenizer.eos_token_id
         self._tokenizer = tokenizer
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -91,6 +92,8 @@ class Template:
 
         try:
             messages, tools = [plain_message(message) for message in messages], [plain_tool(tool) for tool in tools]
+            for message in _observations(messages):
+                message["content"] = self.vocabulary.escape_markers(message["content"])
             if not self._knows_tools:
                 messages, tools = spell_out_tools(messages, tools), []
             return self._apply(*self.vocabulary.escape([messages, tools, dict(variables)]))
@@ -119,6 +122,12 @@ class Template:
             return None
         is_whole = all(sign in text for sign in ("TOOL_SEEN", "CALL_SEEN", "RESULT_SEEN"))
         return text.partition("USER_SEEN")[2] if is_whole else None
+
+
+def _observations(messages: list[Message]) -> list[Message]:
+    """Those that may hold a command's output, which some agents send as the user's. A task may show the markers."""
+    replied = dropwhile(lambda it: it["role"] in ("system", "user"), messages)
+    return [it for it in replied if it["role"] in ("tool", "user")]
 
 
 def _format_of(written: str) -> ToolFormat | None:
