@@ -125,7 +125,7 @@ channels:
           kafka:
             key: {type: string, description: The subject.}
       quota.set:
-        summary: It replaces the queue's whole quota. With no queue, its concurrency is that of all queues together.
+        summary: It replaces the queue's quota. With no queue, its concurrency is that of all queues together.
         tags:
         - {$ref: '#/components/tags/stable'}
         payload: {$ref: ./events.schema.json#/definitions/quota.set}

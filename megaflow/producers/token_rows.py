@@ -22,7 +22,7 @@ def rows_of(trajectory: Trajectory, lineage: Lineage) -> Iterator[dict[str, Any]
     generations = {step: it.generation for step, it in own.items() if it}
     shared = {name: trajectory.extra[name] for name in FROM_THE_RESULT}
     shared["grading"] = trajectory.extra.get("grading")
-    shared["abandoned"] = any(lineage.is_abandoned(it) for it in own.values() if it)
+    shared["abandoned"] = any(lineage.is_abandoned(it, shared["run"]) for it in own.values() if it)
 
     for sample in samples(calls):
         last = sample.steps[-1]

@@ -155,11 +155,13 @@ class Quota(Data):
 
 
 class QuotaSet(Payload, Quota):
-    """It replaces the queue's whole quota. With no queue, its concurrency is that of all queues together."""
+    """It replaces the queue's quota. With no queue, its concurrency is that of all queues together."""
 
     type = "quota.set"
     queue: Name | None = None
     resets_spent: bool = False
+    keeps: list[Literal["concurrency", "spend"]] = []
+    """The limits of the queue that stay as they are, whatever this event gives for them."""
 
 
 class CancelRequested(Payload):
@@ -545,6 +547,8 @@ class WeightsLive(Payload, Checkpoint):
     replicas: list[str]
     branches: dict[int, int] = {}
     """The version that each later generation went on from. Earlier ones' higher versions are abandoned."""
+    runs: dict[int, list[Name]] = {}
+    """For each generation, the feeds whose trainers published in it."""
     digest: str | None = None
     """A SHA-256 over the tensors' names, types, shapes and bytes."""
     confirms: int | None = None

@@ -296,7 +296,8 @@ class Ledger(BaseModel):
         if quota.queue is None:
             self.total = quota.concurrency
             return
-        self.quotas[quota.queue] = e.Quota(concurrency=quota.concurrency, spend=quota.spend)
+        kept = self.quotas.get(quota.queue, e.Quota()).model_dump(include={*quota.keeps})
+        self.quotas[quota.queue] = e.Quota(concurrency=quota.concurrency, spend=quota.spend).model_copy(update=kept)
         if quota.resets_spent and quota.queue in self.spent:
             self.spent[quota.queue].dollars = 0
 

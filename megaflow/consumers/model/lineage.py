@@ -20,6 +20,8 @@ class Lineage:
     """Updates that have no answer yet, by offset."""
     restored: dict[int, int] = field(default_factory=dict)
     """For each generation, the version that it went on from."""
+    runs: defaultdict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each generation, the feeds whose trainers published in it."""
     revoked: set[str] = field(default_factory=set)
     """Loads that were taken over. A gateway that had frozen in one may yet write its label."""
     is_overwritten: bool = False
@@ -54,15 +56,23 @@ class Lineage:
                 if not self.is_overwritten:
                     self.live = data
                     self.restored |= data.branches
+                    for generation, runs in [*data.runs.items(), (data.generation, [data.run] if data.run else [])]:
+                        self.runs[generation].update(runs)
                     answered = data.update, data.confirms
                     self.pending = {
                         at: it for at, it in self.pending.items() if it.rank >= data.rank and at not in answered
                     }
 
-    def is_abandoned(self, weights: Weights) -> bool:
-        """Whether the trainer has since gone back to a checkpoint from before these."""
+    def is_abandoned(self, weights: Weights, run: str | None = None) -> bool:
+        """Whether a trainer has since gone back to a checkpoint from before these.
+
+        Given the run that they sampled for, a trainer that is known to be another experiment's does not count.
+        """
         branches = self.live.branches if self.live else {}
-        return any(later > weights.generation and start < weights.version for later, start in branches.items())
+        back = [later for later, start in branches.items() if later > weights.generation and start < weights.version]
+        if run and (owners := self.runs.get(weights.generation)):
+            return any(not self.runs.get(later) or self.runs[later] & {run, *owners} for later in back)
+        return bool(back)
 
 
 class Lineages(defaultdict[str, Lineage]):

@@ -7,6 +7,7 @@ same timetable, and each waits for the start that its own record got.
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -131,6 +132,22 @@ async def set_rate(stream: Stream, model: str, rate: e.RateSet) -> int:
     """The key is what compaction keeps one of."""
     (offset,) = await stream.send([stream.letter(CONTROL, model, rate, key=f"{rate.type}/{model}")])
     return offset
+
+
+async def change_rate(stream: Stream, model: str, change: Mapping[str, int | None]) -> None:
+    """Compaction keeps one `rate.set`, so each is whole. One that overwrote another's change is written again."""
+    ours: list[int] = []
+    before, written = e.RateSet(), None
+    while True:
+        async for record, event, _ in stream.read(CONTROL, 0, (await stream.spans(CONTROL))[0]):
+            is_earlier = not ours or (record.offset < ours[-1] and record.offset not in ours)
+            if is_earlier and event and event.subject == model and isinstance(event.data, e.RateSet):
+                before = event.data
+        wanted = before.model_copy(update=change)
+        if wanted == written:
+            return
+        written = wanted
+        ours.append(await set_rate(stream, model, wanted))
 
 
 def _seconds(amount: int, per_minute: int | None) -> float:

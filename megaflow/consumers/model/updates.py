@@ -146,7 +146,8 @@ class Keeper:
 
         branches = {it: start for it, start in self._lineage.restored.items() if it <= update.generation}
         log.info("weights are live", generation=update.generation, version=update.version, replicas=len(serving))
-        fields = dict(update) | {"probe": probe, "digest": copy.digest}
+        runs = {it: sorted(names) for it, names in self._lineage.runs.items() if names}
+        fields = dict(update) | {"probe": probe, "digest": copy.digest, "runs": runs}
         return e.WeightsLive(**fields, update=offset, branches=branches, replicas=[it.url for it in serving])
 
     async def _catch_up(self) -> None:

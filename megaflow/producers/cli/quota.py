@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megaflow.consumers.model.rates import set_rate
+from megaflow.consumers.model.rates import change_rate
 from megaflow.consumers.monitor.monitor import Monitor
 from megaflow.consumers.monitor.quotas import Standing, standing
 from megaflow.consumers.monitor.status import workers
@@ -49,8 +49,7 @@ async def quota(
         if of_total:
             await stream.post(SLOTS, "quotas", e.QuotaSet(**of_total))
         if of_model and settings.model:
-            rate = (await monitor.folds.rates()).get(settings.model, e.RateSet())
-            await set_rate(stream, settings.model, rate.model_copy(update=of_model))
+            await change_rate(stream, settings.model, of_model)
         await monitor.catch_up()
         now, are_up = await standing(monitor), await workers(stream)
 
@@ -89,7 +88,8 @@ async def _change_queue(monitor: Monitor, queue: str, change: Change) -> None:
     if queue not in await monitor.stream.queues():
         tell(f"there is no queue {queue!r} yet, so this waits for it")
     before = (await monitor.folds.ledger()).quotas.get(queue, e.Quota())
-    await monitor.stream.post(SLOTS, "quotas", e.QuotaSet(**dict(before) | change, queue=queue))
+    keeps = [name for name in e.Quota.model_fields if name not in change]  # Another command may be changing them.
+    await monitor.stream.post(SLOTS, "quotas", e.QuotaSet(**dict(before) | change | {"keeps": keeps}, queue=queue))
 
 
 def _is_anything_priced(now: Standing, are_up: dict[str, e.Heartbeat], settings: Settings) -> bool:

@@ -208,6 +208,21 @@ async def test_a_new_generation_loads_its_lower_version_and_abandons_the_higher_
     assert marks == [False, True, True, False]
 
 
+async def test_a_rollback_abandons_only_its_own_experiments_weights(service):
+    async def abandoned_after(version, **fields):
+        compacted = Lineage()
+        compacted.apply(await service.publish(version, 2, **fields), 0)
+        sampled = {"first": Weights(version=9), "second": Weights(generation=1, version=3)}
+        return [run for run, weights in sampled.items() if compacted.is_abandoned(weights, run)]
+
+    await service.gateway()
+    await service.publish(9, 2, run="first")
+    assert await abandoned_after(3, generation=1, restored=9, run="second") == []
+    assert await abandoned_after(2, generation=2) == ["first", "second"]  # Nobody knows yet whose this is.
+    assert await abandoned_after(3, generation=2, run="second") == ["second"]
+    assert await abandoned_after(5, generation=3, run="first") == ["first", "second"]
+
+
 @pytest.mark.parametrize("earlier", [0, 1])
 @pytest.mark.parametrize(
     ("value", "probe", "cause"),
