@@ -296,8 +296,11 @@ class Ledger(BaseModel):
         if quota.queue is None:
             self.total = quota.concurrency
             return
-        kept = self.quotas.get(quota.queue, e.Quota()).model_dump(include={*quota.keeps})
-        self.quotas[quota.queue] = e.Quota(concurrency=quota.concurrency, spend=quota.spend).model_copy(update=kept)
+        before = self.quotas.get(quota.queue, e.Quota())
+        self.quotas[quota.queue] = e.Quota(
+            concurrency=(before if "concurrency" in quota.keeps else quota).concurrency,
+            spend=(before if "spend" in quota.keeps else quota).spend,
+        )
         if quota.resets_spent and quota.queue in self.spent:
             self.spent[quota.queue].dollars = 0
 
