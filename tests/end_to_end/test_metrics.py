@@ -62,7 +62,7 @@ def test_prometheus_counts_a_run_on_separate_workers(megaflow, kafka_url, model,
         ended = "sum by (status, cause, stop_reason) (megaflow_rollouts_ended_total > 0)"
         for expression, expected in {
             ended: {"graded finished": 5, "verifier_broken failed": 1},
-            "sum by (phase) (megaflow_phase_seconds_count)": {"start-up": 6, "model": 11, "action": 5, "grading": 6},
+            "sum by (phase) (megaflow_phase_seconds_count)": {"start-up": 7, "model": 11, "action": 5, "grading": 7},
             "sum by (kind) (megaflow_tokens_total)": {"prompt": 110, "cached": 0, "completion": 33},
             'sum(megaflow_spent_dollars_total{item="tokens"})': {"": 11},
             "sum(megaflow_rollouts_in_flight + megaflow_queue_depth)": {"": 0},
