@@ -110,6 +110,8 @@ class DockerRuntime:
         self._disk_reader = asyncio.create_task(disk.keep_reading())
         self._engine = Engine(self._images, helper, info["Architecture"], info["NCPU"], disk, self._sandboxes)
         self._no_network = self._why_no_network(has_bridge=dock.has_bridge)
+        # With no bridge the default network is loopback alone, and a container starts on it in half the time.
+        self._is_default_safe = not (self._no_network and dock.has_bridge)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -159,6 +161,9 @@ class DockerRuntime:
     async def _limit_network(self, sandbox: DockerSandbox) -> None:
         sandbox.network_limit = self._no_network or CLOSED
         if self._no_network:
+            if await sandbox.has_route():
+                self._is_default_safe = False
+                raise SandboxLost("the engine's default network is not its bridge, so it is no longer used")
             sandbox.write_files({RESOLV_CONF: _NO_RESOLVER})
             if not self._has_warned:
                 log.warning("tasks that ask for the network get none", cause=self._no_network)
@@ -265,7 +270,7 @@ class DockerRuntime:
                 "Init": False,
                 "LogConfig": {"Type": "none"},
                 **self._limits(environment, environment),
-                "NetworkMode": "default" if environment.network and not self._no_network else "none",
+                "NetworkMode": "default" if environment.network and self._is_default_safe else "none",
                 "Mounts": [
                     {"Type": "bind", "Source": str(source), "Target": target, "ReadOnly": True}
                     for target, source in mounts.items()

@@ -65,6 +65,12 @@ class TaskSandbox(ShellSandbox, ABC):
         )
         return no_route + refused - closed_port  # A closed port of its own answers with ICMP too.
 
+    async def has_route(self) -> bool:
+        routes = (await self._read("/proc/net/route")).splitlines()[1:] + (
+            await self._read("/proc/net/ipv6_route")
+        ).splitlines()
+        return any("lo" not in route.split() for route in routes if route)
+
     def write_files(self, texts: Mapping[str, str]) -> None:
         for path, text in texts.items():
             self._supervisor.evaluate(f"printf %s {quote(text)} >{path}")
