@@ -19,7 +19,7 @@ import aiohttp
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
-from megaflow.consumers.agent.agents.bash import TOOL
+from megaflow.domain.rollout.agents.bash import TOOL
 from megaflow.infra.engines.remote import RemoteGateway
 from megaflow.schemas.models import Call, Context, Prompt
 from megaflow.schemas.settings import Settings

@@ -17,7 +17,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import megaflow
-from megaflow.producers.client.feed_plan import FeedStats
+from megaflow.client.feed_plan import FeedStats
 from tests.builders import WRITE_ANSWER, write_task
 from tests.consumers.model.service import tool_call
 from tests.services.scripted_engine import ScriptedEngine, write_checkpoint

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from megaflow.producers.simulation.inputs import Inputs
-from megaflow.producers.simulation.policies import Comparison
 from megaflow.schemas.settings import Settings
+from megaflow.simulator.inputs import Inputs
+from megaflow.simulator.policies import Comparison
 
 TASKS = 2000
 CORE_PRICE, GIGABYTE_PRICE = 0.02831, 0.004593

@@ -6,39 +6,39 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "producers.client.flow": ("Flow", "connect"),
-    "producers.client.run": ("Run",),
-    "producers.client.feed": ("Feed",),
-    "producers.client.feed_plan": ("FeedStats",),
-    "producers.client.blocking": ("BlockingFeed", "BlockingFlow", "BlockingRun", "connect_blocking"),
-    "producers.client.tasks": ("LoadedTask", "load_tasks"),
-    "producers.client.groups": ("Group", "Rollout", "TrainingSample"),
-    "producers.client.tensors": ("Batch",),
-    "producers.verl.data_file": ("write_verl_tasks",),
+    "client.flow": ("Flow", "connect"),
+    "client.run": ("Run",),
+    "client.feed": ("Feed",),
+    "client.feed_plan": ("FeedStats",),
+    "client.blocking": ("BlockingFeed", "BlockingFlow", "BlockingRun", "connect_blocking"),
+    "client.tasks": ("LoadedTask", "load_tasks"),
+    "client.groups": ("Group", "Rollout", "TrainingSample"),
+    "client.tensors": ("Batch",),
+    "training.verl.data_file": ("write_verl_tasks",),
     "schemas.errors": ("BadInput", "MegaFlowError"),
     "schemas.weights": ("Weights",),
 }
 
 if TYPE_CHECKING:
-    from megaflow.producers.client.blocking import BlockingFeed as BlockingFeed
-    from megaflow.producers.client.blocking import BlockingFlow as BlockingFlow
-    from megaflow.producers.client.blocking import BlockingRun as BlockingRun
-    from megaflow.producers.client.blocking import connect_blocking as connect_blocking
-    from megaflow.producers.client.feed import Feed as Feed
-    from megaflow.producers.client.feed_plan import FeedStats as FeedStats
-    from megaflow.producers.client.flow import Flow as Flow
-    from megaflow.producers.client.flow import connect as connect
-    from megaflow.producers.client.groups import Group as Group
-    from megaflow.producers.client.groups import Rollout as Rollout
-    from megaflow.producers.client.groups import TrainingSample as TrainingSample
-    from megaflow.producers.client.run import Run as Run
-    from megaflow.producers.client.tasks import LoadedTask as LoadedTask
-    from megaflow.producers.client.tasks import load_tasks as load_tasks
-    from megaflow.producers.client.tensors import Batch as Batch
-    from megaflow.producers.verl.data_file import write_verl_tasks as write_verl_tasks
+    from megaflow.client.blocking import BlockingFeed as BlockingFeed
+    from megaflow.client.blocking import BlockingFlow as BlockingFlow
+    from megaflow.client.blocking import BlockingRun as BlockingRun
+    from megaflow.client.blocking import connect_blocking as connect_blocking
+    from megaflow.client.feed import Feed as Feed
+    from megaflow.client.feed_plan import FeedStats as FeedStats
+    from megaflow.client.flow import Flow as Flow
+    from megaflow.client.flow import connect as connect
+    from megaflow.client.groups import Group as Group
+    from megaflow.client.groups import Rollout as Rollout
+    from megaflow.client.groups import TrainingSample as TrainingSample
+    from megaflow.client.run import Run as Run
+    from megaflow.client.tasks import LoadedTask as LoadedTask
+    from megaflow.client.tasks import load_tasks as load_tasks
+    from megaflow.client.tensors import Batch as Batch
     from megaflow.schemas.errors import BadInput as BadInput
     from megaflow.schemas.errors import MegaFlowError as MegaFlowError
     from megaflow.schemas.weights import Weights as Weights
+    from megaflow.training.verl.data_file import write_verl_tasks as write_verl_tasks
 else:
     __all__ = [name for names in _EXPORTS.values() for name in names]
 

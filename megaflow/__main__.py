@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     try:
-        from megaflow.producers.cli import app
+        from megaflow.cli import app
 
         app(prog_name="megaflow")
     except KeyboardInterrupt:  # While the command line is still loading.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from benchmarks.chaos.chain import deserved
 from benchmarks.chaos.evidence import Call, Evidence
-from megaflow.consumers.environment.ledger import Ledger
+from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.schemas import events as e
 from megaflow.schemas.topics import SLOTS
 

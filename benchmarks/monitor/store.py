@@ -7,8 +7,8 @@ from itertools import count, islice
 from pathlib import Path
 
 from megaflow.bus import Message
-from megaflow.consumers.environment.ledger import Ledger
 from megaflow.consumers.environment.snapshots import Snapshots
+from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.schemas import topics
 from megaflow.schemas.rollouts import rollout_id
 from megaflow.schemas.settings import Settings

@@ -1,1 +1,1 @@
-"""What users start work with and read it through: the command line, the Python client, task sets and trainers."""
+"""What publishes events: requests, forks, regrades, weights, pruning and the cloud's news."""

@@ -8,18 +8,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megaflow.consumers.agent import agents
+from megaflow import tasksets
+from megaflow.domain.rollout import agents
 from megaflow.infra.spool import Content
-from megaflow.producers import tasksets
 from megaflow.producers.offshoots import regraded
 from megaflow.producers.programs import program_of
-from megaflow.producers.tasksets.bundles import Bundler
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.rollouts import Recipe, Request
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
+from megaflow.tasksets.bundles import Bundler
 
 MAX_ROLLOUTS = 5_000_000
 

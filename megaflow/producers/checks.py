@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, Self
 from pydantic import ValidationError
 
 from megaflow.producers.batches import Batch, check_size, new_name
-from megaflow.producers.tasksets import Loaded
 from megaflow.schemas import events as e
 from megaflow.schemas.base import Data, SandboxKind
 from megaflow.schemas.errors import BadInput, explain
@@ -15,6 +14,7 @@ from megaflow.schemas.rollouts import Cause
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
 from megaflow.schemas.trajectories import Extra
+from megaflow.tasksets import Loaded
 
 REPEATS = 3
 FINDINGS = frozenset({Cause.IMAGE_UNAVAILABLE, Cause.VERIFIER_BROKEN})

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megaflow.consumers.agent.rollout import stop_reason
-from megaflow.consumers.agent.state import Rollout
-from megaflow.consumers.agent.steps import preserve
+from megaflow.domain.rollout.rollout import stop_reason
+from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, StopReason

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from megaflow.consumers.agent.agents import AGENTS
 from megaflow.consumers.environment.programs import kits_of
+from megaflow.domain.rollout.agents import AGENTS
 from megaflow.infra.scaffolds import NAMES, Assignment, scaffold
 from megaflow.infra.scaffolds.kits import Kits
 from megaflow.producers.agent_secrets import refuse_secrets, without_model_key
-from megaflow.producers.tasksets import folders
-from megaflow.producers.tasksets.bundles import Bundler
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.programs import MAX_CONFIG_BYTES, Program
 from megaflow.schemas.settings import AgentSettings, Settings
+from megaflow.tasksets import folders
+from megaflow.tasksets.bundles import Bundler
 
 
 def program_of(agent: str, settings: Settings, bundler: Bundler) -> Program | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.bus.stream import Stream
-from megaflow.consumers.model.lineage import Lineage, Lineages, letter_of
-from megaflow.consumers.monitor.status import workers
+from megaflow.domain.tokens.lineage import Lineage, Lineages, letter_of
+from megaflow.projections.status import workers
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, explain
 from megaflow.schemas.settings import expand

@@ -10,12 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from megaflow.bus.backoff import persist
-from megaflow.consumers.agent import agents
-from megaflow.consumers.agent.state import Rollout
+from megaflow.domain.rollout import agents
+from megaflow.domain.rollout.state import Rollout
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.spool import Content
 from megaflow.producers.offshoots import is_regradable, stopped
-from megaflow.producers.tasksets import Loaded
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, explain
@@ -23,6 +22,7 @@ from megaflow.schemas.files import Stored
 from megaflow.schemas.repositories import Grading
 from megaflow.schemas.rollouts import PREDICTION, Origin, Recipe, StopReason, Work
 from megaflow.schemas.topics import work_folder
+from megaflow.tasksets import Loaded
 
 MISSING = "tasks with no prediction"
 

@@ -27,7 +27,7 @@ class Suite(Data):
     """With one, `test.sh` writes no reward: what it prints is the test log."""
 
     parser: str
-    """A name in `megaflow.infra.testlogs`."""
+    """A name in `megaflow.domain.grading.testlogs`."""
     markers: tuple[str, str] | None = None
     """Only the log between these two counts."""
     fail_to_pass: list[str] | None = None

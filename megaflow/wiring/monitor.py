@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from megaflow.consumers.monitor.index_file import open_index
-from megaflow.consumers.monitor.monitor import Monitor
+from megaflow.projections.index_file import open_index
+from megaflow.projections.monitor import Monitor
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect, make_folder
 

@@ -10,10 +10,10 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 
 from megaflow.bus.stream import Stream
-from megaflow.consumers.monitor import metrics_gauges as gauges
-from megaflow.consumers.monitor.folds import DeadLetters
-from megaflow.consumers.monitor.metrics import MAX_MODELS, Counters, Names
-from megaflow.consumers.monitor.metrics_gauges import MAX_QUEUES, Reading
+from megaflow.projections import metrics_gauges as gauges
+from megaflow.projections.folds import DeadLetters
+from megaflow.projections.metrics import MAX_MODELS, Counters, Names
+from megaflow.projections.metrics_gauges import MAX_QUEUES, Reading
 from megaflow.schemas import topics
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.workers import Crew, State

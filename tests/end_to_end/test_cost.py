@@ -9,9 +9,9 @@ from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import FLEETS, INSTANCES, requests
 from megaflow.wiring.deployment import connect
 from tests.builders import request, write_task
-from tests.consumers.monitor.test_costs import bill
 from tests.end_to_end.test_fleet import megaflow, set_fleet  # noqa: F401
 from tests.end_to_end.test_quotas import Gate, subjects, use_priced_model
+from tests.projections.test_costs import bill
 from tests.services.cli import wait_until
 
 

@@ -11,10 +11,10 @@ import pytest
 
 from megaflow.bus import Message
 from megaflow.bus.sqlite import SqliteBus
+from megaflow.cli.prune import prune
 from megaflow.consumers.model.copies import folder_of
-from megaflow.consumers.model.lineage import announce
+from megaflow.domain.tokens.lineage import announce
 from megaflow.infra.blobs.folder import FolderBlobs
-from megaflow.producers.cli.prune import prune
 from megaflow.schemas.events import WeightsUpdated
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect, run_log

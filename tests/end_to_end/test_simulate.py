@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from megaflow.producers.cli import simulate
+from megaflow.cli import simulate
 from megaflow.schemas.settings import Settings
 
 OWN_FLEET = """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from megaflow.producers.client.feed_cursor import Cursor, Order
+from megaflow.client.feed_cursor import Cursor, Order
 from tests.builders import write_task
 from tests.services.cli import json_lines, wait_until
 from tests.services.engines import VARIABLES, engine_python, real_engine, run_with_torch

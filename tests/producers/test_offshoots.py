@@ -1,13 +1,13 @@
 import pytest
 
-from megaflow.consumers.agent.trajectory import trajectory_of
+from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.producers.offshoots import forks, is_regradable, retry, stopped
 from megaflow.producers.regrades import Regrade
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import Cause
 from tests.builders import reply, task
-from tests.consumers.agent.story import Story
+from tests.domain.rollout.story import Story
 
 
 def going_on(request):

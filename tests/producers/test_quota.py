@@ -3,8 +3,8 @@
 import asyncio
 import json
 
-from megaflow.consumers.monitor.folds import Folds
-from megaflow.producers.cli.quota import quota
+from megaflow.cli.quota import quota
+from megaflow.projections.folds import Folds
 from megaflow.schemas.settings import Settings
 
 

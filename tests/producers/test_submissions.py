@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from megaflow.cli import submit as command
 from megaflow.producers import submissions
-from megaflow.producers.cli import submit as command
 from megaflow.producers.runs import requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -14,7 +14,7 @@ from megaflow.schemas.rollouts import rollout_id
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
 from tests.builders import write_task
-from tests.producers.tasksets.conftest import ROW
+from tests.tasksets.conftest import ROW
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from megaflow.consumers.environment.repositories import verdicts
-from megaflow.infra import testlogs
-from megaflow.producers import tasksets
+from megaflow import tasksets
+from megaflow.domain.grading import testlogs, verdicts
 
 
 def our_task(path):

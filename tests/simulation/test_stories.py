@@ -5,8 +5,10 @@ import textwrap
 import pytest
 import structlog
 
-from megaflow.consumers.agent import rollout, worker
-from megaflow.consumers.environment import host, ledger, scheduler
+from megaflow.consumers.agent import worker
+from megaflow.consumers.environment import host, scheduler
+from megaflow.domain.rollout import rollout
+from megaflow.domain.scheduling import ledger
 from tests.simulation.checks import complaints
 from tests.simulation.world import World
 

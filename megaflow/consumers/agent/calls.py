@@ -8,9 +8,9 @@ import structlog
 import tenacity
 
 from megaflow.bus.stream import Stream
-from megaflow.consumers.agent.questions import Question, program_question
-from megaflow.consumers.agent.sequences import as_delta, sequence
-from megaflow.consumers.agent.steps import Step, calls_of, with_new_ids
+from megaflow.domain.rollout.questions import Question, program_question
+from megaflow.domain.rollout.steps import Step, calls_of, with_new_ids
+from megaflow.domain.tokens.sequences import as_delta, sequence
 from megaflow.infra.engines import ModelError, Models
 from megaflow.infra.engines.failures import FILTERED
 from megaflow.schemas import events as e

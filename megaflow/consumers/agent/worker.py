@@ -14,13 +14,13 @@ from megaflow.bus.consumer import Claim, Window, consume
 from megaflow.bus.stream import Delivery, Letter, Stream
 from megaflow.consumers.agent.bookmark import Bookmark
 from megaflow.consumers.agent.calls import Caller
-from megaflow.consumers.agent.questions import question
-from megaflow.consumers.agent.rollout import Send, apply, decide, start
-from megaflow.consumers.agent.spending import charge
-from megaflow.consumers.agent.state import NO_SLOT, Rollout
-from megaflow.consumers.agent.trajectory import result_of, trajectory_of
 from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.roster import Roster
+from megaflow.domain.rollout.questions import question
+from megaflow.domain.rollout.rollout import Send, apply, decide, start
+from megaflow.domain.rollout.spending import charge
+from megaflow.domain.rollout.state import NO_SLOT, Rollout
+from megaflow.domain.rollout.trajectory import result_of, trajectory_of
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event

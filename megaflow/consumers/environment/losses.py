@@ -7,8 +7,8 @@ import structlog
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Letter, Stream
-from megaflow.consumers.environment.ledger import Ledger, Slot
 from megaflow.consumers.environment.queues import Queue, request_at
+from megaflow.domain.scheduling.ledger import Ledger, Slot
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -11,7 +11,7 @@ import structlog
 from megaflow.bus import Span, Topic
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Delivery, Letter, Stream
-from megaflow.consumers.environment.ledger import Sweep
+from megaflow.domain.scheduling.ledger import Sweep
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput

@@ -7,8 +7,8 @@ from contextlib import aclosing
 from megaflow.bus import Span
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Delivery, Stream
-from megaflow.consumers.environment.ledger import Ledger
 from megaflow.consumers.environment.queues import Queue
+from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

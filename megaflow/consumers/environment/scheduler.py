@@ -11,17 +11,17 @@ import structlog
 from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Letter, Stream
-from megaflow.consumers.environment.admission import Backlog, admit
-from megaflow.consumers.environment.ledger import Entry, Ledger, Slot, Sweep
 from megaflow.consumers.environment.losses import Losses, failure
-from megaflow.consumers.environment.placement import place, suits
-from megaflow.consumers.environment.prefetch import Prefetcher
 from megaflow.consumers.environment.queues import Queue, carry_out
 from megaflow.consumers.environment.repeats import Repeats
 from megaflow.consumers.environment.snapshots import Snapshots
-from megaflow.consumers.environment.stocks import Stocks
-from megaflow.consumers.environment.warming import Warmer
 from megaflow.consumers.roster import SILENT, Roster
+from megaflow.domain.scheduling.admission import Backlog, admit
+from megaflow.domain.scheduling.ledger import Entry, Ledger, Slot, Sweep
+from megaflow.domain.scheduling.placement import place, suits
+from megaflow.domain.scheduling.prefetch import Prefetcher
+from megaflow.domain.scheduling.stocks import Stocks
+from megaflow.domain.scheduling.warming import Warmer
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

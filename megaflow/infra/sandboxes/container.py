@@ -13,8 +13,8 @@ import docker
 import structlog
 from docker.errors import APIError, NotFound
 
+from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
-from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes.supervisor import Channel
 from megaflow.infra.spool import Content, reader
 

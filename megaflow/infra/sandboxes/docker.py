@@ -10,24 +10,24 @@ from typing import Any, Self
 
 import structlog
 
+from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
+from megaflow.infra.images.claims import OpenBlobs
+from megaflow.infra.images.fetch import Dock, Image
+from megaflow.infra.images.images import Images
+from megaflow.infra.images.logins import Logins
+from megaflow.infra.images.record import disk_of
+from megaflow.infra.images.shelf import Shelf
+from megaflow.infra.images.transfers import Transfers
+from megaflow.infra.images.turns import Turns
 from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, SandboxLost, helper_image
-from megaflow.infra.sandboxes.claims import OpenBlobs
 from megaflow.infra.sandboxes.container import SandboxContainer, remove_container
-from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes.docker_sandbox import RESOLV_CONF, DockerSandbox, Engine
-from megaflow.infra.sandboxes.fetch import Dock, Image
 from megaflow.infra.sandboxes.firewall import CLOSED, Firewall, find_program
 from megaflow.infra.sandboxes.helper import Helper
-from megaflow.infra.sandboxes.images import Images
-from megaflow.infra.sandboxes.logins import Logins
-from megaflow.infra.sandboxes.record import disk_of
-from megaflow.infra.sandboxes.shelf import Shelf
 from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox
 from megaflow.infra.sandboxes.sidecars import sidecar_config, until_healthy
 from megaflow.infra.sandboxes.storage import Disk
 from megaflow.infra.sandboxes.supervisor import COMMAND
-from megaflow.infra.sandboxes.transfers import Transfers
-from megaflow.infra.sandboxes.turns import Turns
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.errors import BadInput

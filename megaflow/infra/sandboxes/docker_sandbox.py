@@ -9,14 +9,14 @@ from pathlib import PurePosixPath
 
 from docker.errors import APIError
 
+from megaflow.infra.docker_api import ENGINE_ERRORS, cause
+from megaflow.infra.images.fetch import Image
+from megaflow.infra.images.images import Images
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked, Shell
 from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
 from megaflow.infra.sandboxes.container import Container, SandboxContainer
-from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, cause
-from megaflow.infra.sandboxes.fetch import Image
 from megaflow.infra.sandboxes.firewall import Firewall, addresses_in
 from megaflow.infra.sandboxes.helper import Helper
-from megaflow.infra.sandboxes.images import Images
 from megaflow.infra.sandboxes.replies import Reply
 from megaflow.infra.sandboxes.shell import ShellSandbox
 from megaflow.infra.sandboxes.storage import Disk, StorageWatch

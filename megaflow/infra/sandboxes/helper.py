@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from megaflow.infra import stopwatch
+from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes import SandboxLost
 from megaflow.infra.sandboxes.container import AttachedContainer, Execution
-from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes.enter import PYTHON_OPTIONS
 from megaflow.infra.sandboxes.helper_image import ENTER, SERVER
 from megaflow.infra.sandboxes.supervisor import Channel

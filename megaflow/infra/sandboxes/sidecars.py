@@ -5,9 +5,9 @@ from typing import Any
 
 from docker.errors import APIError
 
+from megaflow.infra.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost
 from megaflow.infra.sandboxes.container import Container
-from megaflow.infra.sandboxes.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.sandboxes.supervisor import assignments
 from megaflow.schemas.containers import Healthcheck, Sidecar
 

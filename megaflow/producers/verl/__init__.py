@@ -1,1 +1,1 @@
-"""Training with verl: its agent loop hands rollouts to MegaFlow, whose gateways sample from verl's own engines."""
+"""The two names that users' verl configs give. The adapter itself is `megaflow.training.verl`."""

@@ -1,20 +1,3 @@
-"""Stopping verl's V1 trainers, which only log an agent loop's error and would go on asking for rollouts."""
+"""The agent loop manager for verl's V1 trainers."""
 
-from typing import Any
-
-import ray
-from verl.trainer.ppo.v1 import AgentLoopManagerTQ
-
-from megaflow.producers.verl.loop import liaison_of
-from megaflow.schemas.errors import BadInput
-
-
-class CheckedDispatch(AgentLoopManagerTQ):  # type: ignore[misc]
-    def __init__(self, config: Any, **parts: Any) -> None:
-        if not config.trainer.use_v1:
-            raise BadInput("with trainer.use_v1=false, set rollout.agent.agent_loop_manager_class=null")
-        super().__init__(config, **parts)
-
-    def generate_sequences(self, prompts: Any) -> None:
-        ray.get(liaison_of(self.config, self.llm_client).check.remote())
-        super().generate_sequences(prompts)
+from megaflow.training.verl.dispatch import CheckedDispatch as CheckedDispatch

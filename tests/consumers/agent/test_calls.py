@@ -1,16 +1,16 @@
 import pytest
 
 from megaflow.consumers.agent import calls
-from megaflow.consumers.agent.questions import Question, question
-from megaflow.consumers.agent.trajectory import trajectory_of
+from megaflow.domain.rollout.questions import Question, question
+from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Prompt
 from megaflow.schemas.rollouts import Cause
 from megaflow.schemas.topics import SLOTS
 from tests.builders import request
-from tests.consumers.agent.story import Story
-from tests.consumers.agent.test_programs import TASK, ProgramStory, turn
 from tests.consumers.model.service import Service
+from tests.domain.rollout.story import Story
+from tests.domain.rollout.test_programs import TASK, ProgramStory, turn
 from tests.services.model import call, refusal
 
 UNAVAILABLE, UNAUTHORIZED = Cause.MODEL_UNAVAILABLE, Cause.MODEL_UNAUTHORIZED

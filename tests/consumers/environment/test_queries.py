@@ -3,9 +3,9 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megaflow.consumers.agent.questions import _of_program
-from megaflow.consumers.agent.steps import Step
 from megaflow.consumers.environment.queries import LEFT_OUT, Queries
+from megaflow.domain.rollout.questions import _of_program
+from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.models import Prompt, Sampling
 
 TOOL = {"type": "function", "function": {"name": "bash"}}

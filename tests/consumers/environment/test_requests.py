@@ -7,8 +7,8 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from megaflow.bus import Message
-from megaflow.consumers.environment.ledger import Ledger
 from megaflow.consumers.environment.snapshots import Snapshots
+from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.producers.batches import Batch
 from megaflow.producers.names import claim_name
 from megaflow.producers.runs import Run, requests_of

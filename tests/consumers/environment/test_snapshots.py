@@ -1,7 +1,7 @@
 import pytest
 
-from megaflow.consumers.environment.ledger import Ledger
 from megaflow.consumers.environment.snapshots import KEPT, Snapshots
+from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings

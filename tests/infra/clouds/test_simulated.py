@@ -3,9 +3,9 @@ import time
 import pytest
 
 from megaflow.infra.clouds.simulated import GONE, RUNNING, SimulatedCloud
-from megaflow.producers.simulation.clock import Clock
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Offer, Order
+from megaflow.simulator.clock import Clock
 from tests.infra.clouds.contract import CloudContract
 
 ON_DEMAND = Offer(instance_type="small", zone="a")

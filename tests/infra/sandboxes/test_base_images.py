@@ -2,7 +2,7 @@
 
 import pytest
 
-from megaflow.infra.sandboxes import base_images
+from megaflow.infra.images import base_images
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
 from tests.infra.sandboxes.rig import new_runtime, pack, say, tar_of, unique

@@ -249,7 +249,7 @@ async def test_a_restarted_engine_loses_its_sandboxes_and_serves_new_ones(own_en
 async def test_a_frozen_engine_is_a_loss(own_engine, open_sandbox, monkeypatch):
     sandbox = await open_sandbox()
     monkeypatch.setattr("megaflow.infra.sandboxes.supervisor.PATIENCE", 0.5)
-    monkeypatch.setattr("megaflow.infra.sandboxes.docker_api._PROBE_SECONDS", 1)
+    monkeypatch.setattr("megaflow.infra.docker_api._PROBE_SECONDS", 1)
     engine = own_engine.pid
     os.kill(engine, signal.SIGSTOP)
     try:
@@ -301,7 +301,7 @@ async def test_a_sweep_removes_only_this_deployments_orphans(docker_engine, imag
 
 @pytest.mark.parametrize("is_listening", [False, True])
 async def test_an_absent_or_mute_engine_says_what_to_do(monkeypatch, is_listening):
-    monkeypatch.setattr("megaflow.infra.sandboxes.docker_api._PROBE_SECONDS", 1)
+    monkeypatch.setattr("megaflow.infra.docker_api._PROBE_SECONDS", 1)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if is_listening:

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megaflow.infra.sandboxes.eviction import Held, victims, weight
-from megaflow.infra.sandboxes.layers import sizes_in
+from megaflow.infra.images.eviction import Held, victims, weight
+from megaflow.infra.images.layers import sizes_in
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 9), st.booleans()), max_size=12), st.integers(1, 80))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megaflow.infra.sandboxes.names import mirrored, pinned
+from megaflow.infra.images.names import mirrored, pinned
 
 MIRRORS = {
     "": "hub.test",

@@ -10,7 +10,8 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from megaflow.infra.sandboxes import ImageUnavailable, logins, transfers
+from megaflow.infra.images import logins, transfers
+from megaflow.infra.sandboxes import ImageUnavailable
 from megaflow.infra.sandboxes.docker import PREFETCHES
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files

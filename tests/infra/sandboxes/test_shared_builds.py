@@ -8,8 +8,8 @@ from aiohttp import web
 from structlog.testing import capture_logs
 
 from megaflow.infra.blobs.folder import FolderBlobs
-from megaflow.infra.sandboxes import claims
-from megaflow.infra.sandboxes.claims import claiming
+from megaflow.infra.images import claims
+from megaflow.infra.images.claims import claiming
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
 from tests.infra.sandboxes.rig import pack, say, unique, use
@@ -50,7 +50,7 @@ async def test_two_engines_that_want_one_dockerfile_at_once_build_it_once(
 
 @pytest.mark.parametrize("status", [403, 503])
 async def test_a_failed_push_does_not_fail_the_sandbox(gate, host, recipe, status, monkeypatch):
-    monkeypatch.setattr("megaflow.infra.sandboxes.transfers.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("megaflow.infra.images.transfers.FIRST_PAUSE", 0.01)
     refused = []
 
     def refusal(request):

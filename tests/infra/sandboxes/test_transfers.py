@@ -6,7 +6,8 @@ from unittest.mock import AsyncMock, Mock
 import docker
 import pytest
 
-from megaflow.infra.sandboxes import ImageUnavailable, transfers
+from megaflow.infra.images import transfers
+from megaflow.infra.sandboxes import ImageUnavailable
 
 
 @pytest.mark.parametrize(

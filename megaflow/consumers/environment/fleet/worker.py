@@ -14,11 +14,11 @@ from megaflow.bus import Commit
 from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Stream
-from megaflow.consumers.environment.fleet.books import REFUSAL_PAUSE, Books
-from megaflow.consumers.environment.fleet.planning import Plan, Planner
-from megaflow.consumers.environment.ledger import Entry, Ledger
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.roster import SILENT, Roster
+from megaflow.domain.fleet.books import REFUSAL_PAUSE, Books
+from megaflow.domain.fleet.planning import Plan, Planner
+from megaflow.domain.scheduling.ledger import Entry, Ledger
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.clouds import MAX_AMOUNT, Cloud, OutOfStock, Throttled
 from megaflow.schemas import events as e

@@ -4,13 +4,14 @@ import asyncio
 import re
 from collections.abc import Mapping
 
-from megaflow.consumers.environment.repositories import patching, verdicts
-from megaflow.consumers.environment.repositories.canaries import Canaries
+from megaflow.consumers.environment.repositories import patching
 from megaflow.consumers.environment.repositories.trees import Tree
 from megaflow.consumers.environment.repositories.trials import Trials
-from megaflow.consumers.environment.repositories.verdicts import some
+from megaflow.domain.grading import verdicts
+from megaflow.domain.grading.canaries import Canaries
+from megaflow.domain.grading.testlogs import Statuses
+from megaflow.domain.grading.verdicts import some
 from megaflow.infra.sandboxes import Pack
-from megaflow.infra.testlogs import Statuses
 from megaflow.schemas.repositories import Suite
 from megaflow.schemas.tasks import Solution
 

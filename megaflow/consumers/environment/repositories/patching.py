@@ -6,10 +6,10 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from megaflow.consumers.environment.repositories.build_files import without_test_changes
-from megaflow.consumers.environment.repositories.protection import Protection
 from megaflow.consumers.environment.repositories.trees import INBOX, TIMEOUT, Tree, complaint
-from megaflow.consumers.environment.repositories.verdicts import some
+from megaflow.domain.grading.build_files import without_test_changes
+from megaflow.domain.grading.protection import Protection
+from megaflow.domain.grading.verdicts import some
 from megaflow.infra.sandboxes import Capture, ImageUnavailable, Pack
 from megaflow.infra.spool import Content
 from megaflow.schemas.tasks import Solution

@@ -4,13 +4,14 @@ import asyncio
 from functools import partial
 
 from megaflow.consumers.environment.grading import grade, lack_of_network
-from megaflow.consumers.environment.repositories import patching, verdicts
+from megaflow.consumers.environment.repositories import patching
 from megaflow.consumers.environment.repositories.hardening import Checks
 from megaflow.consumers.environment.repositories.trees import Tree
 from megaflow.consumers.environment.repositories.trials import MAX_LOG_BYTES, Trial, Trials
+from megaflow.domain.grading import verdicts
+from megaflow.domain.grading.testlogs import Statuses
 from megaflow.infra.sandboxes import Pack, Sandbox
 from megaflow.infra.spool import Content, chunks
-from megaflow.infra.testlogs import Statuses
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.repositories import Suite

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from megaflow.consumers.environment.artifacts import UNREADABLE
-from megaflow.consumers.environment.repositories.canaries import SUFFIXES
 from megaflow.consumers.environment.repositories.trees import INBOX, MAX_OUTPUT_BYTES, Tree
-from megaflow.consumers.environment.repositories.verdicts import text_of
+from megaflow.domain.grading.canaries import SUFFIXES
+from megaflow.domain.grading.verdicts import text_of
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.repositories import Suite
 from megaflow.schemas.tasks import Verifier

@@ -2,10 +2,10 @@
 
 from itertools import count
 
-from megaflow.consumers.environment.fleet.books import Books
-from megaflow.consumers.environment.fleet.planning import Planner
-from megaflow.consumers.environment.ledger import Ledger
-from megaflow.consumers.environment.placement import place
+from megaflow.domain.fleet.books import Books
+from megaflow.domain.fleet.planning import Planner
+from megaflow.domain.scheduling.ledger import Ledger
+from megaflow.domain.scheduling.placement import place
 from megaflow.schemas import events as e
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
 from megaflow.schemas.machines import Size

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from contextlib import aclosing
 
-from megaflow.consumers.environment.ledger import Ledger
+from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.schemas import events as e
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import INSTANCES, SLOTS

@@ -1,0 +1,10 @@
+"""`firewall` prints the script that keeps a host's sandboxes from the bus."""
+
+from megaflow.cli.terminal import say
+from megaflow.schemas.settings import Settings
+from megaflow.wiring.boot import firewall_of
+
+
+async def firewall(settings: Settings) -> int:
+    say(firewall_of(settings).rstrip())
+    return 0

@@ -1,0 +1,35 @@
+"""`fork` starts a run whose rollouts go on from a step of another."""
+
+from typing import Any
+
+from megaflow.cli.lookup import find_rollout
+from megaflow.cli.run import see_through
+from megaflow.producers.batches import Batch, check_size, new_name
+from megaflow.producers.offshoots import forks
+from megaflow.schemas.errors import BadInput
+from megaflow.schemas.rollouts import Recipe
+from megaflow.schemas.settings import Settings
+
+
+async def fork(
+    settings: Settings,
+    flags: dict[str, Any],
+    rollout: str,
+    step: int,
+    name: str | None,
+    retry_failed: bool,
+    as_json: bool,
+) -> int:
+    """Only flags change the parent's recipe: a model in the settings is not what a fork of another model should get."""
+    found, parent = await find_rollout(settings, rollout)
+    if parent is None:
+        raise BadInput(f"the rollout {found.rollout} has not started")
+
+    changes = {field: value for field, value in flags.items() if field in Recipe.model_fields}
+    if changes and parent.request.model is None:
+        raise BadInput(f"the {parent.request.agent} agent uses no model, so its forks take no {', '.join(changes)}")
+
+    check_size(settings.samples)
+    run = new_name("fork") if name is None else name
+    requests = forks(parent, step, settings.samples, run, changes)
+    return await see_through(Batch(run, requests, is_new=name is None), settings, retry_failed, as_json)

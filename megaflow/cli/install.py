@@ -1,0 +1,19 @@
+"""`install` puts scaffolds on this machine ahead of their first rollout."""
+
+from collections.abc import Sequence
+
+from megaflow.cli.terminal import say
+from megaflow.infra.scaffolds import NAMES
+from megaflow.producers.programs import installed
+from megaflow.schemas.errors import BadInput
+from megaflow.schemas.programs import Program
+from megaflow.schemas.settings import Settings
+
+
+async def install(settings: Settings, names: Sequence[str]) -> int:
+    own = {name: Program(command=it.command) for name, it in settings.agents.items() if it.command}
+    if unknown := [name for name in names if name not in NAMES | own]:
+        raise BadInput(f"there is no scaffold {unknown[0]!r}: choose from {', '.join(sorted(NAMES | own))}")
+    for name in names:
+        say(f"{name}: {', '.join(map(str, await installed(settings, name, own.get(name))))}")
+    return 0

@@ -1,0 +1,147 @@
+"""`run` sees a run through to its end, with workers of its own if none is up. So do the other commands that wait."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from megaflow.cli.report import Report
+from megaflow.cli.terminal import one_line, tell
+from megaflow.producers.attendance import listening, outlast, roles_of, roll_call
+from megaflow.producers.batches import Batch, from_tasks, refuse_nameless_retry
+from megaflow.producers.offshoots import regraded
+from megaflow.producers.programs import installed
+from megaflow.producers.runs import Run
+from megaflow.schemas.base import SandboxKind
+from megaflow.schemas.errors import BadInput
+from megaflow.schemas.events import Heartbeat, RunPaused
+from megaflow.schemas.rollouts import MISCONFIGURED, Cause
+from megaflow.schemas.settings import Settings
+from megaflow.schemas.topics import HEARTBEATS
+from megaflow.wiring.deployment import connect, run_log
+from megaflow.wiring.workers import FLEET_ROLES, ROLES, Crew, hire
+
+
+async def run(
+    settings: Settings, tasks: Sequence[str], push: bool, name: str | None, retry_failed: bool, as_json: bool
+) -> int:
+    batch = from_tasks(tasks, name, settings, host_kind(settings), push)
+    return await see_through(batch, settings, retry_failed, as_json)
+
+
+def host_kind(settings: Settings) -> SandboxKind | None:
+    """A run's own log has one host, which may be of another kind when it is resumed."""
+    return settings.sandbox if settings.bus else None
+
+
+async def see_through(
+    batch: Batch, settings: Settings, retry_failed: bool, as_json: bool, reporter: Callable[..., Report] = Report
+) -> int:
+    """Start or resume the batch's run, wait for it, and return the exit code. `reporter` makes its `Report`."""
+    async with _open(batch, settings, retry_failed) as opened:
+        report = reporter(opened, as_json)
+        try:
+            await _complete(opened, settings, report)
+        except asyncio.CancelledError:
+            tell(f"stopped, and nothing is cancelled: to go on, run the same command with --name {opened.name}")
+            raise
+
+        return _explain(opened.pause, opened, report) if opened.pause else await report.conclude()
+
+
+def _explain(pause: RunPaused, opened: Run, report: Report) -> int:
+    is_bad_input = pause.cause in MISCONFIGURED
+    if not is_bad_input:
+        report.summarise()
+    reason = one_line(f"{pause.cause}: {pause.detail}")
+    other = ", or start a new run for another model" if pause.cause == Cause.MODEL_NOT_FOUND else ""
+    retry = " --retry-failed" if any(result.status == "failed" for result in opened.results.values()) else ""
+    tell(f"error: {reason}. The run is paused: mend that and go on with --name {opened.name}{retry}{other}")
+    return 2 if is_bad_input else 1
+
+
+@asynccontextmanager
+async def _open(batch: Batch, settings: Settings, retry_failed: bool) -> AsyncIterator[Run]:
+    refuse_nameless_retry(retry_failed, batch.is_new)
+    own_log = not settings.bus
+    log = run_log(settings, batch.run) if own_log else None
+    async with connect(settings, log, queues=[settings.queue], alone=own_log) as deployment:
+        opened = Run(deployment, batch, settings.queue)
+        await opened.open(retry_failed)
+        yield opened
+
+
+async def _complete(opened: Run, settings: Settings, report: Report) -> None:
+    """With our own workers, or with those that are up for as long as any of them is."""
+    async with AsyncExitStack() as stack:
+        is_done = len(opened.results) == len(opened.requests)
+        others = {} if is_done or opened.deployment.alone else await _listen(opened)
+        if not is_done:
+            _refuse_ephemeral(opened, others, settings)
+        crew = None if is_done or others else await _hire(stack, opened, settings)
+        at_once = _lean_on(others, opened.batch, settings) if others else None
+        await opened.store_archives()
+
+        async def work() -> None:
+            if not crew:
+                async with listening(opened.deployment) as roster:
+                    await outlast(roster)
+                _refuse_ephemeral(opened, {}, settings)
+                tell("no worker is up any more, so this command starts its own")
+            await (crew or await _hire(stack, opened, settings)).run()
+
+        with report.showing():
+            if is_done:
+                return
+            async with asyncio.TaskGroup() as group:
+                working = group.create_task(work())
+                await opened.complete(report.add, at_once, report.findings)
+                if crew and not opened.pause:
+                    await crew.settle()
+                working.cancel()
+
+
+def _is_ephemeral(batch: Batch) -> bool:
+    return any(request.mode == "ephemeral" for request in batch.requests)
+
+
+def _refuse_ephemeral(opened: Run, others: dict[str, Heartbeat], settings: Settings) -> None:
+    if _is_ephemeral(opened.batch) and "fleet" not in roles_of(others):
+        way = "start `megaflow worker fleet`" if settings.bus else "use --bus, or `submit` beside `megaflow up`"
+        raise BadInput(f"--mode ephemeral needs a fleet to launch its instances, and this run has none: {way}")
+
+
+async def _hire(stack: AsyncExitStack, opened: Run, settings: Settings) -> Crew:
+    first = opened.batch.requests[0]
+    if first.model and not regraded(first) and not settings.gateway_url:
+        settings.refuse_model(first.model, first.token_in, first.max_cost is not None)
+    if first.task.pushes_image and not regraded(first) and not settings.image_repository:
+        raise BadInput("say where sandboxes are pushed, with the setting image_repository")
+    crew = await stack.enter_async_context(hire(opened.deployment, settings))
+    if crew.host and crew.host.kind == "local":
+        opened.batch.refuse_images()
+    if not regraded(first):
+        await installed(settings, first.agent, first.program)
+    return crew
+
+
+def _lean_on(others: dict[str, Heartbeat], batch: Batch, settings: Settings) -> int | None:
+    """Check what the deployment can do, and return how many rollouts to keep out at once."""
+    kinds = set() if "fleet" in roles_of(others) else {beat.kind for beat in others.values() if beat.kind}
+    if kinds and settings.sandbox and settings.sandbox not in kinds:
+        raise BadInput(f"no host that is up has {settings.sandbox} sandboxes")
+    if kinds == {"local"}:
+        batch.refuse_images()
+
+    if missing := set(ROLES) - roles_of(others):
+        tell(f"waiting for workers that are not up yet: {', '.join(sorted(missing))}")
+    if batch.requests[0].model and not regraded(batch.requests[0]) and settings.base_url:
+        tell("the gateways that are up look the model up in their own settings, so this base URL is not used")
+    return settings.concurrency if "concurrency" in settings.model_fields_set else None
+
+
+async def _listen(opened: Run) -> dict[str, Heartbeat]:
+    start, end = (await opened.deployment.stream.spans(HEARTBEATS))[0]
+    if start == end:
+        return {}
+    async with listening(opened.deployment) as roster:
+        return await roll_call(roster, FLEET_ROLES if _is_ephemeral(opened.batch) else ROLES)

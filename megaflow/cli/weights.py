@@ -1,0 +1,27 @@
+"""`weights` publishes a checkpoint, and waits until it serves."""
+
+from megaflow.cli.lookup import find
+from megaflow.cli.terminal import one_line, say, tell
+from megaflow.domain.tokens.lineage import Lineages
+from megaflow.producers.publishing import NoGateway, Refused, publish, update_of
+from megaflow.schemas.settings import Settings
+from megaflow.wiring.deployment import connect
+
+
+async def weights(settings: Settings, name: str, path: str, version: int, rollback: bool, run: str | None) -> int:
+    log = (await find(settings, run, runs=True)).log if run else None
+    async with connect(settings, log) as deployment:
+        lineages = Lineages(deployment.stream)
+        await lineages.catch_up()
+        update = update_of(name, path, version, lineages[name].generation + rollback)
+        try:
+            live = await publish(deployment.stream, lineages, update, "--rollback")
+        except (NoGateway, Refused) as error:
+            may_be_a_runs = isinstance(error, NoGateway) and not (settings.bus or run)
+            hint = "; a `megaflow run` has its own, which --run names" if may_be_a_runs else ""
+            tell(one_line(f"error: {error}{hint}"))
+            return 1
+
+    replicas = ", ".join(live.replicas)
+    say(one_line(f"{name}: version {live.version} of generation {live.generation} is live on {replicas}"))
+    return 0

@@ -1,0 +1,116 @@
+"""What the runs and feeds of one client share: its deployment, its workers, and the readers of their news."""
+
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from megaflow.bus import Topic
+from megaflow.bus.backoff import persist
+from megaflow.client.feed_names import FeedNames, LeasedNames, LockedNames
+from megaflow.client.feed_weights import OpenFeed, Publication, of_feed
+from megaflow.client.lifeline import Lifeline
+from megaflow.client.requester import Requester
+from megaflow.client.staff import Staff
+from megaflow.client.tracking import Tracker
+from megaflow.client.waiting import Waiting
+from megaflow.domain.tokens.lineage import Lineage, Lineages
+from megaflow.producers import publishing
+from megaflow.producers.batches import new_name
+from megaflow.producers.names import claim_name
+from megaflow.schemas import events as e
+from megaflow.schemas import topics
+from megaflow.schemas.base import NAME_PATTERN
+from megaflow.schemas.errors import BadInput
+from megaflow.schemas.models import Sampling
+from megaflow.schemas.rollouts import Recipe
+from megaflow.schemas.settings import Settings
+from megaflow.wiring.deployment import Deployment, connect
+from megaflow.wiring.settings import load_settings
+
+OF_A_RUN = {*Recipe.model_fields, *Sampling.model_fields, "samples", "queue", "network", "filters", "slice"}
+OF_A_RUN = OF_A_RUN - {"program"} | {"agents", "agent_config"}
+
+
+@asynccontextmanager
+async def open_connection(keywords: Mapping[str, Any]) -> AsyncIterator["Connection"]:
+    flags = _flags(keywords)
+    settings = load_settings(flags)
+    async with connect(settings) as deployment:
+        lifeline = Lifeline()
+        try:
+            connection = Connection(deployment, settings, flags, lifeline)
+            await connection.open()
+            yield connection
+        finally:
+            await lifeline.close()
+
+
+class Connection:
+    def __init__(self, deployment: Deployment, settings: Settings, flags: dict[str, Any], lifeline: Lifeline) -> None:
+        self.deployment = deployment
+        self._flags = flags
+        self._lifeline = lifeline
+        self._staff = Staff(deployment, settings, lifeline)
+        self._lineages = Lineages(deployment.stream)
+        self.waiting = Waiting(deployment.stream, lifeline)
+        self.feeds: list[OpenFeed] = []
+        self.feed_names: FeedNames = (
+            LeasedNames(deployment.blobs, self._staff.roster) if settings.bus else LockedNames(settings.home / "feeds")
+        )
+        self.published: dict[str, Publication] = {}
+        """By model."""
+
+    async def open(self) -> None:
+        await self._staff.open()
+        await self.waiting.open()
+        self._lifeline.spawn(self._lineages.follow())
+
+    async def lineage(self, model: str) -> Lineage:
+        """It is up to date when this returns, and keeps itself so."""
+        self._lifeline.check()
+        end = (await self.deployment.stream.spans(topics.CONTROL))[0].end
+        await self._lifeline.guard(self._lineages.reach(end - 1))
+        return self._lineages[model]
+
+    def draft_run(self, name: str | None, settings: Mapping[str, Any], is_feed: bool = False) -> Requester:
+        """It can load and refuse tasks, and the run leaves no trace until `open_run`."""
+        self._lifeline.check()
+        name = new_name() if name is None else name
+        if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
+            raise BadInput(f"a run's name is up to 100 letters, digits, dots, dashes and underscores, not {name!r}")
+        if strange := sorted(settings.keys() - OF_A_RUN):
+            hint = ": give it to `connect`" if strange[0] in Settings.model_fields else ""
+            raise BadInput(f"{strange[0]} is not a setting of a run{hint}")
+
+        chosen = load_settings(_flags(settings, self._flags))
+        tracker = Tracker(self.deployment, self._lifeline, self.waiting, name, chosen.queue)
+        return Requester(self.deployment, self._staff, tracker, name, chosen, is_feed)
+
+    async def open_run(self, requester: Requester) -> None:
+        """Claim its name, or resume it if its recipe is the same."""
+        is_new = await claim_name(self.deployment, requester.run, "name")
+        await requester.agree(is_new)
+        await persist(self.deployment.stream.bus.create, [Topic(topics.requests(requester.settings.queue))])
+        self.waiting.queues[requester.run] = requester.settings.queue
+        await self._staff.prepare_for(requester.recipe)
+        if not is_new:
+            await self.waiting.resume(requester.run)
+
+    async def publish(self, update: e.WeightsUpdated, feed: OpenFeed | None = None) -> e.WeightsLive:
+        """Weights that are published while a feed is open are that feed's."""
+        feed = feed or next((it for it in self.feeds if it.model == update.model), None)
+        update = of_feed(update, feed, self._lineages[update.model]) if feed else update
+        work = publishing.publish(self.deployment.stream, self._lineages, update, "call restore_weights")
+        live = await self._lifeline.guard(work)
+        self.published[update.model] = Publication(update.rank, feed)
+        return live
+
+
+def _flags(keywords: Mapping[str, Any], beneath: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """None leaves a setting alone, and sampling's fields may be given by themselves."""
+    flags = {name: value for name, value in keywords.items() if value is not None}
+    if not isinstance(table := flags.pop("sampling", {}), Mapping):
+        raise BadInput("sampling must be a dictionary, such as {'temperature': 1.0}")
+    loose = {name: flags.pop(name) for name in Sampling.model_fields if name in flags}
+    return {**beneath, **flags, "sampling": {**beneath.get("sampling", {}), **table, **loose}}

@@ -1,0 +1,127 @@
+"""One run's requests: what the deployment and the run's earlier starts refuse, and what is stored before them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from megaflow.bus.backoff import persist
+from megaflow.client import limits
+from megaflow.client.staff import Staff
+from megaflow.client.tasks import Tasks, as_loaded
+from megaflow.client.tracking import Tracker
+from megaflow.domain.rollout import agents
+from megaflow.producers import batches
+from megaflow.producers.names import beginning
+from megaflow.producers.runs import requests_of, store_archives
+from megaflow.projections.folds import Folds
+from megaflow.schemas import events as e
+from megaflow.schemas import topics
+from megaflow.schemas.errors import BadInput
+from megaflow.schemas.rollouts import Recipe, digest
+from megaflow.schemas.settings import Settings
+from megaflow.schemas.tasks import Task
+from megaflow.tasksets import Loaded
+from megaflow.wiring.deployment import Deployment
+
+KEPT_FROM_THE_START = {"token_in", "grading"}
+"""Their defaults depend on the release and on the caller, so a resumed run keeps its own unless they are given."""
+
+_NOT_COMPARED: dict[str, Any] = {"environment": {"is_1024_stated"}, "verifier": {"environment": {"is_1024_stated"}}}
+"""Runs were stored without it, and they must resume."""
+
+
+class Requester:
+    """A `Run` and a `Feed` each have one, and decide what it asks for and when."""
+
+    def __init__(
+        self, deployment: Deployment, staff: Staff, tracker: Tracker, run: str, settings: Settings, is_feed: bool
+    ) -> None:
+        self.run = run
+        self.tracker = tracker
+        self.settings = settings
+        self.recipe, self._agents_archives = batches.recipe_of(settings)
+        if is_feed and self.recipe.model and "token_in" not in settings.model_fields_set:
+            self.recipe = self.recipe.model_copy(update={"token_in": True})
+        self._deployment, self._staff, self._is_feed = deployment, staff, is_feed
+        self._stocked: dict[str, Task] = {}
+        self._stocking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def load(self, tasks: Tasks) -> list[Loaded]:
+        if isinstance(tasks, Loaded):
+            return [tasks]
+        return await asyncio.to_thread(as_loaded, tasks, self.settings.filters, self.settings.slice)
+
+    async def refuse_unservable(self, tasks: Sequence[Loaded], samples: int, needs_tokens: bool = False) -> None:
+        """Raise `BadInput` if groups of this size could never finish, or would lack the token ids that are needed."""
+        limits.refuse_size(samples)
+        await self._staff.check_model(self.recipe, needs_tokens)
+        ledger = await Folds(self._deployment.stream, self._deployment.blobs).ledger()
+        limits.refuse_quota(ledger, self.settings.queue)
+        await self.refuse_tasks(tasks)
+
+    async def refuse_tasks(self, tasks: Sequence[Loaded]) -> None:
+        requests = [self.draft(task) for task in tasks]
+        for request in requests:
+            if objection := agents.objection(request):
+                raise BadInput(objection)
+        await self._staff.check(partial(limits.refuse_tasks, requests))
+
+    async def agree(self, is_new: bool) -> None:
+        """Record the recipe, or refuse one that is not the run's. A command leaves its own only in its requests."""
+        blobs, key = self._deployment.blobs, topics.client_key(self.run, "recipe")
+        stored = await persist(blobs.get, key)
+        earlier = Recipe.model_validate_json(stored) if stored else None
+        if not (earlier or is_new):
+            stream = self._deployment.stream
+            earlier = await anext(requests_of(stream, self.run, await beginning(stream, blobs, self.run)), None)
+        if earlier:
+            unset = KEPT_FROM_THE_START - self.settings.model_fields_set
+            self.recipe = self.recipe.model_copy(update={name: getattr(earlier, name) for name in unset})
+            before, now = (it.model_dump(include=set(Recipe.model_fields)) for it in (earlier, self.recipe))
+            self._refuse_changes("; ".join(list(batches.differences(before, now))[:3]))
+        if not stored:
+            await persist(blobs.put, key, self.recipe.model_dump_json().encode())
+        await store_archives(blobs, self._agents_archives)
+
+    async def queued_if_any_are_gone(self) -> set[str] | None:
+        """The rollouts whose requests the queue still holds, or None if it holds all since the run began."""
+        stream, topic = self._deployment.stream, topics.requests(self.settings.queue)
+        began = await beginning(stream, self._deployment.blobs, self.run)
+        if (await stream.spans(topic))[0].start <= began.get((topic, 0), 0):
+            return None
+        return {it.rollout_id async for it in requests_of(stream, self.run, began)}
+
+    async def request(self, task: Loaded, group: str, sample: int, retry: int = 0) -> e.RolloutRequested:
+        """With the task's archives stored, so it is ready for `tracker.start`."""
+        request = self.draft(task, group=group, sample=sample, retry=retry)
+        async with self._stocking[task.name]:
+            if self._stocked.get(task.name) != task.task:
+                await self._stock(task, request.task)
+        return request
+
+    def draft(self, task: Loaded, **place: object) -> e.RolloutRequested:
+        """It may be sent only once `request` has stored its task."""
+        settings = self.settings
+        fields = {"run": self.run, "task": batches.runnable(task, settings), "sandbox": settings.sandbox}
+        return batches.request_of(self.recipe, **fields, **place)
+
+    async def _stock(self, loaded: Loaded, task: Task) -> None:
+        """A rollout's id holds only its task's name, so another task of that name would get this one's results.
+
+        A feed may take one, since it gives that task's rollouts retry numbers that were never used.
+        """
+        blobs, key = self._deployment.blobs, topics.client_key(self.run, f"task-{digest(task.name)}")
+        content = digest(task.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_COMPARED)).encode()
+        earlier = await persist(blobs.get, key)
+        if earlier is None or (earlier != content and self._is_feed):
+            await store_archives(blobs, loaded.archives)
+            await persist(blobs.put, key, content)
+        elif earlier != content:
+            self._refuse_changes(f"the task {task.name!r} has changed")
+        self._stocked[task.name] = loaded.task
+
+    def _refuse_changes(self, changes: str) -> None:
+        if changes:
+            raise BadInput(f"the run {self.run!r} was started otherwise ({changes}): repeat that, or use another name")

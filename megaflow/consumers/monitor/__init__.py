@@ -1,1 +1,0 @@
-"""Views of a deployment that are folded from its topics."""

@@ -1,0 +1,1 @@
+"""Which instances to rent, and which to give back."""

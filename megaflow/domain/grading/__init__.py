@@ -1,0 +1,1 @@
+"""What a test log says, and which of a patch's changes count."""

@@ -1,0 +1,124 @@
+"""The commands that a rollout's host is sent, each with how long it may take."""
+
+from megaflow.domain.rollout.state import Deed, Passage, Rollout
+from megaflow.domain.rollout.steps import Action
+from megaflow.infra.sandboxes import PUSH_SECONDS
+from megaflow.infra.scaffolds import scaffold
+from megaflow.schemas import events as e
+from megaflow.schemas.containers import Sidecar
+from megaflow.schemas.machines import Size
+from megaflow.schemas.programs import Exit
+from megaflow.schemas.rollouts import Cause
+from megaflow.schemas.tasks import Environment
+from megaflow.schemas.topics import work_folder
+
+INSTALL_SECONDS = 1800.0
+COLLECT_SECONDS = 1800.0
+MOST_TEST_RUNS = 4
+"""The one that counts, and those that check it."""
+BUILD_WAITS = 5
+"""For a shared build a host may pull, wait for another host, pull again, build and push, each in `build_timeout`."""
+
+Timed = tuple[e.Command, float]
+
+
+def wanting(rollout: Rollout) -> e.EnvRequested:
+    """What the scheduler has to know of the sandbox, to find it a host."""
+    request, environment = rollout.request, rollout.environment
+    program = scaffold(request.agent, request.program) if _is_for_the_agent(rollout) else None
+    return e.EnvRequested(
+        sandbox=rollout.sandbox.number,
+        kind="docker" if environment.needs_image or request.task.pushes_image else request.sandbox,
+        size=environment.size + Size(memory_mb=program.memory_mb if program else 0),
+        images=environment.image_keys,
+        mode=request.mode,
+        is_crowded_out=Cause.HOST_CROWDED in rollout.losses,
+    )
+
+
+def opening(rollout: Rollout) -> Timed:
+    request, number = rollout.request, rollout.sandbox.number
+    environment = rollout.environment
+    checks = [environment.healthcheck, *(sidecar.healthcheck for sidecar in environment.sidecars)]
+    parts: list[Environment | Sidecar] = [environment, *environment.sidecars]
+    is_built = any(part.build and not part.image for part in parts)
+    waits = bool(environment.setup) + len(environment.sidecars) + sum(map(bool, checks))
+    seconds = (waits + (BUILD_WAITS if is_built else 1)) * environment.build_timeout
+    if not _is_for_the_agent(rollout):
+        return e.Open(sandbox=number, environment=environment), seconds
+
+    command = e.Open(
+        sandbox=number,
+        environment=environment,
+        repository=request.task.repository,
+        grading=request.grading,
+        agent=request.agent if rollout.is_program else None,
+        program=request.program,
+    )
+    return command, seconds + INSTALL_SECONDS * rollout.is_program
+
+
+def doing(rollout: Rollout, deed: Deed) -> Timed:
+    request, number = rollout.request, rollout.sandbox.number
+    task = request.task.at_stage(deed.stage)
+    if isinstance(deed, Action):
+        solution = task.solution.files if task.solution and deed.request.with_solution else None
+        fields = deed.request.model_dump(include={"step", "action", "command", "timeout"})
+        return e.Execute(sandbox=number, stage=deed.stage, solution=solution, **fields), deed.request.timeout
+
+    place = {"sandbox": number, "stage": deed.stage}
+    if isinstance(deed, Passage):
+        previous, timeout = request.task.at_stage(deed.stage - 1).verifier, task.environment.build_timeout
+        advance = e.Advance(**place, previous=previous, next=task.stages[deed.stage - 1], timeout=timeout)
+        return advance, previous.timeout + 2 * timeout
+    if deed.is_first:
+        asked = {"attempt": rollout.attempt, "step": deed.step, "model": request.model}
+        asked["is_last_stage"] = deed.stage == len(request.task.stages)
+        return e.Launch(**place, **asked, instruction=task.instruction, timeout=deed.timeout), deed.timeout
+
+    reply = rollout.steps[deed.step - 2].reply
+    told = reply and reply.model_copy(update={"tokens": None, "sampling": None})
+    return e.Respond(**place, step=deed.step - 1, reply=told, timeout=deed.timeout), deed.timeout
+
+
+def collecting(rollout: Rollout) -> Timed:
+    """Scores compare with published ones only if a scaffold's own patch is the one that is graded."""
+    request, last = rollout.request, rollout.last_word
+    command = e.Collect(
+        sandbox=rollout.sandbox.number,
+        stage=len(rollout.stages) - 1,
+        folder=work_folder(request.run, rollout.id),
+        artifacts=request.task.artifacts,
+        submission=last.submission if isinstance(last, Exit) and request.grading == "official" else None,
+        push_as=rollout.id if request.task.pushes_image else None,
+    )
+    return command, COLLECT_SECONDS + PUSH_SECONDS * request.task.pushes_image
+
+
+def grading(rollout: Rollout) -> Timed:
+    request, is_control = rollout.stage.request, bool(rollout.suspicion)
+    task, suite = request.task, request.task.verifier.suite
+    is_hardened = bool(task.repository) and request.grading == "hardened"
+    is_solved_apart = is_control and task.solution and task.verifier.environment and not task.repository
+    command = e.Grade(
+        sandbox=rollout.sandbox.number,
+        stage=len(rollout.stages) - 1,
+        verifier=task.verifier,
+        folder=work_folder(request.run, rollout.id),
+        repository=task.repository,
+        grading=request.grading,
+        work=rollout.work if rollout.is_at_grader and not is_control else None,
+        solution=task.solution if is_control or is_hardened else None,
+        is_control=is_control,
+        workplace=task.environment if is_solved_apart else None,
+        artifacts=task.artifacts if is_solved_apart else [],
+        may_want_network=bool(suite and suite.network and not (rollout.environment.network or is_control)),
+    )
+    seconds = task.verifier.timeout * (MOST_TEST_RUNS if is_control or is_hardened else 1)
+    solving = e.SOLUTION_SECONDS + BUILD_WAITS * task.environment.build_timeout * bool(is_solved_apart)
+    return command, seconds + solving * bool(command.solution)
+
+
+def _is_for_the_agent(rollout: Rollout) -> bool:
+    """Otherwise its sandbox only grades: the agent's work, or nothing, to test a suspicion."""
+    return not (rollout.is_at_grader or rollout.suspicion)

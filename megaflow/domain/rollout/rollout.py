@@ -1,0 +1,457 @@
+"""A rollout's whole life, as two pure functions.
+
+`apply` folds the events of a rollout's partition into its state, and lets only the first answer to each question count.
+`decide` says what that state calls for. Any worker that has read the same events decides the same.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from megaflow.domain.rollout import agents, commands
+from megaflow.domain.rollout.moves import Act, Ask, Move, Stop
+from megaflow.domain.rollout.state import NO_SLOT, Deed, Incident, Passage, Rollout, Sandbox, Stage, Stretch
+from megaflow.domain.rollout.steps import Action, Step, revive, slim, with_new_ids
+from megaflow.infra.sandboxes import MAX_STRETCH
+from megaflow.schemas import events as e
+from megaflow.schemas.envelope import Event
+from megaflow.schemas.programs import Exit, Query
+from megaflow.schemas.rollouts import Cause, PastStep, StopReason
+from megaflow.schemas.topics import HOSTS, ROLLOUTS, SLOTS
+
+MAX_ATTEMPTS = 3
+
+TRIES: dict[str, float] = {
+    Cause.BAD_REQUEST: 1,
+    Cause.DEAD_LETTER: 1,
+    Cause.NO_HOST: 1,
+    Cause.AGENT_UNAVAILABLE: 3,
+    Cause.IMAGE_UNAVAILABLE: 3,
+    Cause.SANDBOX_UNUSABLE: 3,
+    Cause.HOST_STOPPED: float("inf"),
+}
+"""How many sandboxes a cause may take, with no new action done between, before the rollout fails."""
+OTHER_TRIES = 10
+
+FIRST_RESEND = 30.0
+GRACE = 600.0
+"""How long past a command's own time-out a host that still beats may leave it unanswered."""
+
+PROGRAM_SILENCE = 3600.0
+"""How long a program may run between two model calls, in a task with no time limit."""
+
+
+# What the events mean
+
+
+def start(event: Event) -> Rollout | None:
+    """The rollout that this event starts, if it can start one. The event is still to be applied."""
+    data = event.data
+    if isinstance(data, e.RolloutAdmitted | e.RolloutCancelled) and data.request:
+        rollout = Rollout(data.request, event.time, agents.is_program(data.request))
+        begin_from(rollout, data.request.origin.steps if data.request.origin else [])
+        if data.request.is_stand_in:
+            _fail(rollout, Cause.DEAD_LETTER, "a worker could not fetch its request: all must share one blob store")
+        elif objection := agents.objection(data.request):
+            _fail(rollout, Cause.BAD_REQUEST, objection)
+        elif (origin := data.request.origin) and origin.stop_reason and origin.is_forfeit:
+            rollout.verdict = e.RolloutGraded(reward=0, stop_reason=origin.stop_reason)
+        return rollout
+    return None
+
+
+def begin_from(rollout: Rollout, past: list[PastStep]) -> None:
+    """The sandbox has run none of these steps' actions, so it replays them as it would in a rebuild."""
+    rollout.steps = [revive(step, number) for number, step in enumerate(past, 1)]
+    rollout.stages, rollout.deeds, rollout.clock = [Stage(rollout.request)], [], 0
+    for number, step in enumerate(rollout.steps, 1):
+        if step.query:
+            rollout.deeds.append(Stretch(0, number, PROGRAM_SILENCE, number == 1, step.query))
+            rollout.clock += step.query.seconds
+        rollout.deeds += step.actions.values()
+        rollout.clock += step.seconds + sum(it.outcome.seconds for it in step.actions.values() if it.outcome)
+    rollout.cost = sum(step.reply.usage.cost or 0 for step in past if step.reply)
+    rollout.call_ids = {call.id for step in past if step.reply for call in step.reply.tool_calls}
+    rollout.asked, rollout.losses = 0, []
+    rollout.work = rollout.request.origin.work if rollout.request.origin else None
+    _let_program_run(rollout)
+
+
+def apply(rollout: Rollout, event: Event) -> bool:
+    """Fold one event in, and say whether it counted."""
+    sandbox, is_live = rollout.sandbox, not rollout.ending
+    if is_live and isinstance(event.data, e.ModelResponded):  # An answer that comes too late was paid for too.
+        rollout.paid[event.id] = event.data.reply.usage.cost
+    if isinstance(event.data, e.RolloutFailed) and event.data.cause == Cause.VERIFIER_BROKEN and rollout.suspicion:
+        # A stored rollout may have failed with no control run, and kept its own sandbox until then.
+        sandbox = sandbox if sandbox.host else rollout.abandoned[-1]
+    counted = _apply(rollout, event)
+    if is_live and counted:
+        sandbox.until = event.time
+    return counted
+
+
+def _apply(rollout: Rollout, event: Event) -> bool:
+    match data := event.data:
+        case e.RolloutAdmitted() if data.slot > rollout.slot:
+            rollout.slot, rollout.is_readmitted = data.slot, rollout.slot != NO_SLOT
+        case e.RolloutClosed() if data.slot >= rollout.slot:
+            rollout.closed = True
+        case _ if rollout.ending:
+            return False
+        case e.RolloutGraded() | e.RolloutFailed() | e.RolloutCancelled():
+            rollout.ending, rollout.ended = data, event.time
+        case _ if rollout.verdict:
+            return False
+        case e.ModelRequested(query=Query()) | e.ProgramExited() | e.StageStarted() | e.WorkCollected():
+            return data.sandbox == rollout.sandbox.number and _apply_to_sandbox(rollout, data, event.time)
+        case e.ModelRequested() | e.ModelResponded() | e.ModelFailed() | e.ActionRequested():
+            return data.attempt == rollout.attempt and _apply_to_agent(rollout, data, event.time)
+        case e.EnvPlaced() | e.EnvReady() | e.EnvLost() | e.ActionExecuted() | e.VerifierFinished():
+            return data.sandbox == rollout.sandbox.number and _apply_to_sandbox(rollout, data, event.time)
+        case _:
+            return False
+    return True
+
+
+def _apply_to_agent(rollout: Rollout, data: e.Payload, time: str) -> bool:
+    next_step = len(rollout.steps) + 1
+    match _next_move(rollout), data:
+        case Ask(), e.ModelRequested(step=step) if step == next_step > rollout.asked:
+            rollout.asked = step
+        case Ask(), e.ModelResponded(step=step, reply=reply, seconds=seconds) if step == next_step:
+            query = last if isinstance(last := rollout.last_word, Query) else None
+            if query:
+                reply = with_new_ids(reply, rollout.call_ids, step)
+                rollout.call_ids.update(call.id for call in reply.tool_calls)
+            slim(reply, reply.usage, *reply.tool_calls)
+            rollout.steps.append(Step(time, reply, seconds, query=query))
+            rollout.clock += seconds
+            rollout.cost += reply.usage.cost or 0
+            _let_program_run(rollout)
+        case Ask(), e.ModelFailed(step=step, cause=StopReason.CONTEXT_OVERFLOW, detail=detail) if step == next_step:
+            rollout.stage.overflow = detail
+            # The run's own limit on replies, or the scaffold's own prompt, may be what does not fit.
+            if step == 1 and (rollout.request.sampling.max_tokens or rollout.is_program):
+                _fail(rollout, Cause.MODEL_REJECTED, detail)
+        case Ask(), e.ModelFailed(step=step, cause=StopReason.CALL_REFUSED, detail=detail) if step == next_step:
+            rollout.stage.refusal = detail
+        case Ask(), e.ModelFailed(step=step, cause=cause, detail=detail) if step == next_step:
+            _fail(rollout, cause, detail)
+        case Act() as act, e.ActionRequested() as request if (request.step, request.action) == (act.step, act.action):
+            if act.step == next_step:
+                rollout.steps.append(Step(time))
+            slim(request)
+            action = rollout.steps[-1].actions[act.action] = Action(request, stage=len(rollout.stages) - 1)
+            rollout.deeds.append(action)
+        case _:
+            return False
+    return True
+
+
+def _apply_to_sandbox(rollout: Rollout, data: e.Payload, time: str) -> bool:
+    sandbox = rollout.sandbox
+    match data, rollout.next_deed:
+        case e.EnvPlaced() as placed, _ if sandbox.host is None:
+            sandbox.host, sandbox.instance, sandbox.price = placed.host, placed.instance, placed.price
+            sandbox.since = time
+        case e.EnvReady() as ready, _ if sandbox.host and not sandbox.ready:
+            sandbox.ready, rollout.opened = True, rollout.opened or ready
+        case e.EnvLost() as loss, _:
+            _lose(rollout, loss, time)
+        case e.ActionExecuted() as done, Action() as action if _answers(action, done):
+            _record_action(rollout, action, done, time)
+        case e.ModelRequested() | e.ProgramExited() as done, Stretch() as stretch if _ends(stretch, done):
+            _record_stretch(rollout, stretch, done, time)
+        case e.StageStarted() as started, Passage() as passage if started.stage == passage.stage:
+            if _count_as_done(rollout, passage, 0):
+                passage.outcome = started
+                _let_program_run(rollout)
+        case e.WorkCollected(work=work), None if _is_to_collect(rollout) and isinstance(_next_move(rollout), Stop):
+            rollout.work, rollout.losses = work, []
+            if rollout.is_at_grader:
+                rollout.wrecked = False
+                _replace_sandbox(rollout)
+        case e.VerifierFinished(stage=stage) as finished, None if stage == len(rollout.stages) - 1:
+            if _is_to_collect(rollout) or not isinstance(stop := _next_move(rollout), Stop):
+                return False
+            _judge(rollout, finished, stop.reason)
+        case _:
+            return False
+    return True
+
+
+def _count_as_done(rollout: Rollout, deed: Deed, seconds: float) -> bool:
+    """Say whether that was for the first time, and not in a rebuild."""
+    rollout.sandbox.done += 1
+    if deed.outcome is None:
+        rollout.clock += seconds
+        rollout.losses, rollout.wrecked = [], False
+    return deed.outcome is None
+
+
+def _answers(action: Action, done: e.ActionExecuted) -> bool:
+    return (done.step, done.action) == (action.request.step, action.request.action)
+
+
+def _record_action(rollout: Rollout, action: Action, executed: e.ActionExecuted, time: str) -> None:
+    outcome = executed.outcome
+    if _count_as_done(rollout, action, outcome.seconds):
+        slim(outcome)
+        action.outcome = outcome
+    elif action.outcome and not outcome.is_like(action.outcome):
+        rollout.incidents.append(Incident(time, executed))
+        if action.outcome.exit_code != outcome.exit_code:
+            _diverge(rollout)
+
+
+def _ends(stretch: Stretch, done: e.ModelRequested | e.ProgramExited) -> bool:
+    return (done.stage, done.step) == (stretch.stage, stretch.step)
+
+
+def _record_stretch(rollout: Rollout, stretch: Stretch, done: e.ModelRequested | e.ProgramExited, time: str) -> None:
+    outcome = done.exit if isinstance(done, e.ProgramExited) else done.query
+    assert outcome
+    if _count_as_done(rollout, stretch, outcome.seconds):
+        stretch.outcome, rollout.asked = outcome, stretch.step
+        if isinstance(outcome, Exit) and outcome.crash and outcome.stop_reason == StopReason.FINISHED:
+            _fail(rollout, Cause.AGENT_CRASHED, outcome.crash[:2000])
+    elif stretch.outcome and outcome.shape != stretch.outcome.shape:
+        rollout.incidents.append(Incident(time, done))
+        _diverge(rollout)
+
+
+def _diverge(rollout: Rollout) -> None:
+    if rollout.wrecked:  # A new attempt here would let an agent erase a bad episode.
+        _suspect(rollout, StopReason.SANDBOX_WRECKED)
+    elif rollout.attempt == MAX_ATTEMPTS:
+        _fail(
+            rollout,
+            Cause.REPLAY_DIVERGED,
+            f"in each of {MAX_ATTEMPTS} attempts, a replay went otherwise than its record",
+        )
+    else:
+        rollout.attempt += 1
+        origin = rollout.request.origin
+        begin_from(rollout, origin.steps[: origin.forked] if origin else [])
+        _replace_sandbox(rollout)
+
+
+def _lose(rollout: Rollout, loss: e.EnvLost, time: str) -> None:
+    rollout.incidents.append(Incident(time, loss))
+    rollout.losses.append(loss.cause)
+    agent_was_inside = rollout.sandbox.ready and not rollout.suspicion
+    is_wreck = loss.cause == Cause.SANDBOX_UNUSABLE and agent_was_inside and rollout.is_touched
+    if is_wreck and rollout.wrecked:
+        _suspect(rollout, StopReason.SANDBOX_WRECKED)
+        return
+
+    if is_wreck:
+        rollout.wrecked = True
+    elif rollout.losses.count(loss.cause) >= TRIES.get(loss.cause, OTHER_TRIES):
+        _fail(rollout, loss.cause, loss.detail)
+    _replace_sandbox(rollout)
+
+
+def _judge(rollout: Rollout, finished: e.VerifierFinished, reason: str) -> None:
+    task, stages = rollout.request.task, rollout.stages
+    doubted = rollout.stage.verifier
+    if rollout.suspicion and finished.reward is not None and doubted and doubted.withheld is not None:
+        finished = doubted.model_copy(update={"reward": doubted.withheld, "withheld": None, "problem": None})
+        reason, rollout.suspicion = stop_reason(rollout), None
+        _replace_sandbox(rollout)  # A later stage needs the agent's own.
+    if not rollout.suspicion:
+        rollout.stage.verifier = finished
+    solution = rollout.stage.request.task.solution
+    if finished.wants_network and not rollout.tests_want_network:
+        rollout.tests_want_network = True
+        _replace_sandbox(rollout)
+    elif finished.cause:
+        _fail(rollout, finished.cause, finished.problem or "")
+    elif finished.reward is None and (rollout.suspicion or not (rollout.is_touched or solution)):
+        where = "with the reference solution" if solution else "on an untouched sandbox"
+        _fail(rollout, Cause.VERIFIER_BROKEN, f"{where}, {finished.problem}")
+    elif finished.reward is None:
+        _suspect(rollout, StopReason.TESTS_WRECKED)
+    elif len(stages) <= len(task.stages) and not rollout.suspicion and _may_go_on(rollout.stage, finished):
+        request = rollout.request.model_copy(update={"task": task.at_stage(len(stages))})
+        rollout.deeds.append(Passage(len(stages)))
+        stages.append(Stage(request, len(rollout.steps), rollout.clock))
+    else:
+        rewards = [(stage.verifier and stage.verifier.reward) or 0 for stage in stages]
+        if rollout.suspicion:  # The stages that a wreck skips count as 0, or a wreck would lock in a good mean.
+            rewards[-1:] = [0] * (len(task.stages) + 2 - len(stages))
+        reward = rewards[-1] if task.reward_of == "final" else sum(it / len(rewards) for it in rewards)
+        rollout.verdict = e.RolloutGraded(reward=reward, stop_reason=reason)
+
+
+def _may_go_on(stage: Stage, finished: e.VerifierFinished) -> bool:
+    rewards = finished.rewards or {"reward": finished.reward or 0}
+    wanted = stage.request.task.verifier.min_rewards
+    return all(name in rewards and rewards[name] >= least for name, least in wanted.items())
+
+
+def _is_to_collect(rollout: Rollout) -> bool:
+    task = rollout.request.task
+    return task.hands_back and len(rollout.stages) > len(task.stages) and not (rollout.work or rollout.suspicion)
+
+
+def _let_program_run(rollout: Rollout) -> None:
+    if rollout.is_program and (left := _time_left(rollout)) > 0:
+        timeout = left if rollout.stage.request.task.agent_timeout else PROGRAM_SILENCE
+        is_first = len(rollout.steps) == rollout.stage.first_step
+        rollout.deeds.append(Stretch(len(rollout.stages) - 1, len(rollout.steps) + 1, timeout, is_first))
+
+
+def _suspect(rollout: Rollout, reason: StopReason) -> None:
+    rollout.suspicion, rollout.losses = reason, []
+    _replace_sandbox(rollout)
+
+
+def _replace_sandbox(rollout: Rollout) -> None:
+    rollout.abandoned.append(rollout.sandbox)
+    rollout.sandbox = Sandbox(rollout.sandbox.number + 1)
+
+
+def _fail(rollout: Rollout, cause: str, detail: str) -> None:
+    rollout.verdict = e.RolloutFailed(cause=cause, detail=detail)
+
+
+def stop_reason(rollout: Rollout) -> str:
+    """Why an agent that is done stopped, whatever its grading came to suspect."""
+    move = _next_move(replace(rollout, suspicion=None))
+    return move.reason if isinstance(move, Stop) else StopReason.SANDBOX_WRECKED
+
+
+def _next_move(rollout: Rollout) -> Move | None:
+    """What the agent does next, within its limits. None while it waits for its sandbox."""
+    request = rollout.request
+    if rollout.suspicion:
+        return Stop(rollout.suspicion)
+    if rollout.deeds and rollout.deeds[-1].outcome is None and not rollout.is_at_grader:
+        return None
+    if request.origin and request.origin.stop_reason:
+        return Stop(request.origin.stop_reason)
+    if rollout.stage.overflow is not None:
+        return Stop(StopReason.CONTEXT_OVERFLOW)
+    if rollout.stage.refusal is not None:
+        return Stop(StopReason.CALL_REFUSED)
+
+    move = _wish(rollout)
+    if not isinstance(move, Stop) and _time_left(rollout) <= 0:
+        return Stop(StopReason.TIMEOUT)
+    if isinstance(move, Ask) and len(rollout.steps) >= request.max_steps:
+        return Stop(StopReason.MAX_STEPS)
+    if isinstance(move, Ask) and request.max_cost and rollout.cost >= request.max_cost:
+        return Stop(StopReason.MAX_COST)
+    return move
+
+
+def _wish(rollout: Rollout) -> Move:
+    if rollout.is_program:
+        last = rollout.last_word
+        return Stop(last.stop_reason) if isinstance(last, Exit) else Ask()
+
+    request, before = rollout.stage.request, rollout.stage.first_step
+    move = agents.AGENTS[request.agent].move(request, rollout.steps[before:] if before else rollout.steps)
+    return replace(move, step=before + move.step) if isinstance(move, Act) and before else move
+
+
+def _time_left(rollout: Rollout) -> float:
+    stage = rollout.stage
+    return (stage.request.task.agent_timeout or float("inf")) - (rollout.clock - stage.clock)
+
+
+# What the state calls for
+
+
+class Send(NamedTuple):
+    topic: str
+    data: e.Payload
+    host: str | None = None
+
+
+class Plan(NamedTuple):
+    sends: list[Send]
+    ask: e.ModelRequested | None = None
+    """The model call that should be under way."""
+    finish: bool = False
+    """After the sends, store and announce the result, and free the slot."""
+    deadline: float = float("inf")
+    """The `waited` at which to decide again, and to send again what is still unanswered."""
+
+
+def decide(rollout: Rollout, waited: float, host_absence: Cause | None) -> Plan:
+    """`waited` is the time since an event last counted, and `host_absence` says if the sandbox's host is gone."""
+    if rollout.ending:
+        return Plan(_closes([*rollout.abandoned, rollout.sandbox]), finish=True)
+
+    resend = max(FIRST_RESEND, 2 * waited)
+    if rollout.verdict:
+        return Plan([Send(ROLLOUTS, rollout.verdict)], deadline=resend)
+
+    move = _next_move(rollout)
+    sends, deadline = _tend_sandbox(rollout, move, waited, host_absence)
+    sends += _closes(rollout.abandoned)
+
+    ask = None
+    has_begun = rollout.sandbox.ready or rollout.steps or rollout.asked
+    if has_begun and isinstance(move, Ask):
+        ask = e.ModelRequested(attempt=rollout.attempt, step=len(rollout.steps) + 1)
+        sends += [Send(ROLLOUTS, ask)] if rollout.asked < ask.step else []
+    elif has_begun and isinstance(move, Act):
+        sends.append(Send(ROLLOUTS, _request_action(rollout, move)))
+    return Plan(sends, ask, deadline=min(deadline, resend))
+
+
+def _tend_sandbox(
+    rollout: Rollout, move: Move | None, waited: float, absence: Cause | None
+) -> tuple[list[Send], float]:
+    sandbox = rollout.sandbox
+    if sandbox.host is None:
+        backoff = _backoff(rollout.losses)
+        if waited < backoff:
+            return [], backoff
+        return [Send(SLOTS, commands.wanting(rollout))], float("inf")
+
+    command, timeout = _next_command(rollout, move)
+    if absence or waited >= timeout + GRACE:
+        detail = f"host {sandbox.host} " + ("is gone" if absence else "left a command unanswered")
+        loss = e.EnvLost(sandbox=sandbox.number, cause=absence or Cause.HOST_SILENT, detail=detail)
+        return [Send(ROLLOUTS, loss)], float("inf")
+    return [Send(HOSTS, command, sandbox.host)] if command else [], timeout + GRACE
+
+
+def _next_command(rollout: Rollout, move: Move | None) -> tuple[e.Command | None, float]:
+    """What the host is to do, and how long that may take."""
+    if not rollout.sandbox.ready:
+        return commands.opening(rollout)
+    if deed := rollout.next_deed:
+        command, seconds = commands.doing(rollout, deed)
+    elif not isinstance(move, Stop):
+        return None, float("inf")
+    elif _is_to_collect(rollout):
+        return commands.collecting(rollout)
+    else:
+        command, seconds = commands.grading(rollout)
+    return command, MAX_STRETCH * seconds  # On a busy host, a time-out leaves out the waits for a CPU.
+
+
+def _request_action(rollout: Rollout, act: Act) -> e.ActionRequested:
+    return e.ActionRequested(
+        attempt=rollout.attempt,
+        step=act.step,
+        action=act.action,
+        command=act.command,
+        timeout=min(act.timeout, _time_left(rollout)),
+        with_solution=act.with_solution,
+    )
+
+
+def _backoff(losses: list[str]) -> float:
+    """The first loss is made good at once. Later ones wait, in case they share a cause that passes."""
+    faults = len(losses) - losses.count(Cause.HOST_STOPPED)
+    return 0 if faults <= 1 else min(2.0 ** (faults - 1), 30)
+
+
+def _closes(sandboxes: list[Sandbox]) -> list[Send]:
+    return [Send(HOSTS, e.Close(sandbox=sandbox.number), sandbox.host) for sandbox in sandboxes if sandbox.host]

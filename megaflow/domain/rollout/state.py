@@ -1,0 +1,168 @@
+"""A rollout's state. `rollout` says how events change it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from megaflow.domain.rollout.steps import Action, Step
+from megaflow.schemas import events as e
+from megaflow.schemas.programs import Exit, Query
+from megaflow.schemas.rollouts import Request, StopReason, Work
+from megaflow.schemas.tasks import Environment
+
+NO_SLOT = -1
+
+Ending = e.RolloutGraded | e.RolloutFailed | e.RolloutCancelled
+
+
+@dataclass(slots=True)
+class Stretch:
+    """A program's run from its start, or from an answer, to its next call or its exit."""
+
+    stage: int
+    step: int
+    """The one that its next call is."""
+    timeout: float
+    is_first: bool
+    outcome: Query | Exit | None = None
+
+
+@dataclass(slots=True)
+class Passage:
+    """From one stage to the next."""
+
+    stage: int
+    outcome: e.StageStarted | None = None
+
+
+Deed = Action | Stretch | Passage
+"""Something done in a sandbox, which a rebuild has to do again."""
+
+
+@dataclass(slots=True)
+class Sandbox:
+    number: int
+    host: str | None = None
+    ready: bool = False
+    done: int = 0
+    """How many of the rollout's deeds it has done. While that is not all of them, it is being rebuilt."""
+    instance: str | None = None
+    price: float | None = None
+    since: str = ""
+    until: str = ""
+    """The time of the last event that counted while it was the rollout's sandbox."""
+
+
+class Incident(NamedTuple):
+    """Something that befell the rollout, for its trajectory."""
+
+    time: str
+    data: e.EnvLost | e.ActionExecuted | e.ModelRequested | e.ProgramExited
+
+
+@dataclass(slots=True)
+class Stage:
+    request: Request
+    """With this stage's instruction, verifier and solution as its task's."""
+    first_step: int = 0
+    """How many steps came before it."""
+    clock: float = 0
+    """The rollout's, when it began."""
+    overflow: str | None = None
+    """What the model's server said of a prompt that did not fit."""
+    refusal: str | None = None
+    """What it said of a call that the policy is to blame for."""
+    verifier: e.VerifierFinished | None = None
+
+
+@dataclass(slots=True)
+class Rollout:
+    request: Request
+    started: str
+    is_program: bool = False
+    slot: int = NO_SLOT
+    is_readmitted: bool = False
+    """It was asked for again, and given another slot, between the freeing of its first and its closing."""
+    attempt: int = 1
+    stages: list[Stage] = field(default_factory=list)
+    """Those that have begun."""
+    steps: list[Step] = field(default_factory=list)
+    deeds: list[Deed] = field(default_factory=list)
+    clock: float = 0
+    """The time that the agent's own model calls and actions took. Queues, back-offs and rebuilds are not in it."""
+    cost: float = 0
+    """Of the replies in `steps`, which is what `max_cost` limits."""
+    paid: dict[str, float | None] = field(default_factory=dict)
+    """The cost of each answer that a model gave it, used or not, by the id of its event."""
+    call_ids: set[str] = field(default_factory=set)
+    """The ids that a program has been given for the tool calls in `steps`."""
+    asked: int = 0
+    """The last step for which the log shows that the model was asked."""
+    work: Work | None = None
+    sandbox: Sandbox = field(default_factory=lambda: Sandbox(1))
+    abandoned: list[Sandbox] = field(default_factory=list)
+    opened: e.EnvReady | None = None
+    """What its first sandbox reported."""
+    losses: list[str] = field(default_factory=list)
+    """The causes of the sandboxes lost since the last new deed."""
+    wrecked: bool = False
+    """The last sandbox became unusable, and the rebuild will show whether the agent's actions did that."""
+    suspicion: StopReason | None = None
+    """What the agent seems to have wrecked. An untouched sandbox is being graded, to see if the fault is ours."""
+    tests_want_network: bool = False
+    incidents: list[Incident] = field(default_factory=list)
+    verdict: Ending | None = None
+    """The ending that the events so far call for."""
+    ending: Ending | None = None
+    ended: str = ""
+    closed: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.request.rollout_id
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[-1]
+
+    @property
+    def verifier(self) -> e.VerifierFinished | None:
+        return self.stage.verifier
+
+    @property
+    def is_at_grader(self) -> bool:
+        """Whether its sandbox is the fresh one that grades its work."""
+        return bool((self.work or self.suspicion) and self.request.task.grader)
+
+    @property
+    def environment(self) -> Environment:
+        task, suite = self.request.task, self.request.task.verifier.suite
+        if not (task.grader and self.is_at_grader):
+            return task.environment
+        is_online = suite and suite.network and (self.request.grading == "official" or self.tests_want_network)
+        return task.grader.model_copy(update={"network": True}) if is_online else task.grader
+
+    @property
+    def next_deed(self) -> Deed | None:
+        """What the sandbox has yet to do, for the first time or again."""
+        deeds = [] if self.is_at_grader else self.deeds
+        if self.suspicion:
+            deeds = [deed for deed in deeds if isinstance(deed, Passage)]
+        return deeds[self.sandbox.done] if self.sandbox.done < len(deeds) else None
+
+    @property
+    def is_touched(self) -> bool:
+        """Whether the agent has had a chance to change anything."""
+        has_acted = any(isinstance(it, Action) or (isinstance(it, Stretch) and not it.is_first) for it in self.deeds)
+        return has_acted or bool(self.request.origin and self.request.origin.work)
+
+    def has_submitted(self, stop_reason: str) -> bool:
+        last, origin = self.last_word, self.request.origin
+        if origin and origin.stop_reason:
+            return origin.submitted
+        return last.submitted if isinstance(last, Exit) else stop_reason == StopReason.FINISHED
+
+    @property
+    def last_word(self) -> Query | Exit | None:
+        """A program's exit, or its call that has no answer."""
+        last = self.deeds[-1] if self.deeds else None
+        return last.outcome if isinstance(last, Stretch) and last.step > len(self.steps) else None

@@ -1,0 +1,83 @@
+"""A rollout's conversation, in the order in which a person would read it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from megaflow.domain.rollout import agents
+from megaflow.domain.rollout.moves import Exchange
+from megaflow.domain.rollout.questions import Json, text_of
+from megaflow.domain.rollout.state import Rollout, Stretch
+from megaflow.domain.rollout.steps import Step
+from megaflow.schemas.models import ToolCall
+from megaflow.schemas.programs import Query
+
+_object = TypeAdapter(Json)
+
+
+class Told(NamedTuple):
+    """A system's or a user's message."""
+
+    role: str
+    text: str
+
+
+class Did(NamedTuple):
+    step: Step
+    exchanges: list[Exchange]
+
+
+class Transcript(NamedTuple):
+    entries: list[Told | Did]
+    tools: list[Json]
+
+
+def of_built_in(rollout: Rollout, name: str) -> Transcript:
+    agent = agents.AGENTS.get(name) or agents.AGENTS["nop"]
+    entries: list[Told | Did] = []
+    ends = [stage.first_step for stage in rollout.stages[1:]] + [len(rollout.steps)]
+    for stage, end in zip(rollout.stages, ends, strict=True):
+        entries += [Told(it["role"], it["content"]) for it in agent.prompt(stage.request, []).messages]
+        entries += [Did(step, agent.exchanges(step)) for step in rollout.steps[stage.first_step : end]]
+    return Transcript(entries, agent.prompt(rollout.request, []).tools)
+
+
+def of_program(rollout: Rollout) -> Transcript:
+    """A tool's result is seen only in a later call, so one that ended the program has none."""
+    entries: list[Told | Did] = []
+    tools: dict[str, Json] = {}
+    seen: set[Told] = set()
+    unanswered: dict[str, tuple[list[Exchange], int]] = {}
+    for query, step in _calls(rollout):
+        tools |= {tool["function"]["name"]: tool for tool in query.tools or ()}
+        news = max((count for count, it in enumerate(query.messages, 1) if it["role"] == "assistant"), default=0)
+        for index, message in enumerate(query.messages):
+            told = Told(message["role"], text_of(message))
+            if told.role == "tool" and index >= news and (call := unanswered.pop(message["tool_call_id"], None)):
+                exchanges, place = call
+                exchanges[place] = exchanges[place]._replace(observation=told.text)
+            elif told.role in ("system", "user") and (index >= news or told not in seen):
+                entries.append(told)
+                seen.add(told)
+        if step and step.reply:
+            exchanges = [_exchange(call) for call in step.reply.tool_calls]
+            unanswered |= {exchange.id: (exchanges, place) for place, exchange in enumerate(exchanges)}
+            entries.append(Did(step, exchanges))
+    return Transcript(entries or [Told("user", rollout.request.task.instruction)], list(tools.values()))
+
+
+def _calls(rollout: Rollout) -> Iterator[tuple[Query, Step | None]]:
+    """A call that a limit left unanswered still holds the last observations."""
+    for deed in rollout.deeds:
+        if isinstance(deed, Stretch) and isinstance(query := deed.outcome, Query):
+            step = rollout.steps[deed.step - 1] if deed.step <= len(rollout.steps) else None
+            yield query, step if step and step.query is query else None
+
+
+def _exchange(call: ToolCall) -> Exchange:
+    try:
+        arguments = _object.validate_json(call.arguments)
+    except ValidationError:
+        arguments = {}
+    return Exchange(call.id, call.name, arguments, None, None)

@@ -1,0 +1,1 @@
+"""Which rollout starts next, and on which host."""

@@ -1,0 +1,1 @@
+"""Token sequences, and which weights sampled them."""

@@ -1,0 +1,1 @@
+"""Getting, building, sharing and evicting container images."""

@@ -1,0 +1,244 @@
+"""Gets one image into the engine, and keeps it from eviction for as long as anyone holds it."""
+
+import asyncio
+import json
+import math
+import re
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import structlog
+from docker.auth import resolve_repository_name
+from docker.errors import NotFound
+
+from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
+from megaflow.infra.images import base_images
+from megaflow.infra.images.claims import OpenBlobs, claiming
+from megaflow.infra.images.names import pinned
+from megaflow.infra.images.record import Lease, short
+from megaflow.infra.images.shelf import Shelf
+from megaflow.infra.images.transfers import Transfer, Transfers
+from megaflow.infra.images.turns import Ticket, Turns
+from megaflow.infra.sandboxes import ImageUnavailable, Pack
+from megaflow.infra.spool import Content, reader
+from megaflow.schemas.files import Files
+
+log = structlog.get_logger()
+
+SHARING_TRIES = 3
+"""A host can do without the build repository, so it does not wait long for it."""
+BASE_CHECK_SECONDS = 600
+"""How often a host asks the registry whether the base of a built image has changed."""
+
+_STEP = re.compile(r" ---> ([0-9a-f]{12})\n")
+_BASE = re.compile(r"Status: Downloaded newer image for (\S+)")
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    name: str
+    """With its digest, or else the id."""
+    config: dict[str, Any]
+    build_log: str = ""
+
+
+@dataclass(frozen=True)
+class Dock:
+    """What the fetches of one host share."""
+
+    api: DockerApi
+    shelf: Shelf
+    transfers: Transfers
+    turns: Turns
+    has_bridge: bool
+    architecture: str
+    build_repository: str | None
+    open_blobs: OpenBlobs | None
+    base_checks: dict[str, float] = field(default_factory=dict)
+    """When each base image was last checked."""
+
+    async def tidy(self) -> None:
+        try:
+            await self.api.call(self.shelf.tidy)
+        except ENGINE_ERRORS as error:
+            log.warning("the disk budget could not be checked", cause=cause(error))
+
+
+class Fetch:
+    def __init__(self, dock: Dock, key: str, timeout: float) -> None:
+        self.ticket = Ticket()
+        self.has_brought = False
+        self._dock, self._key, self._timeout = dock, key, timeout
+        self._leases: list[Lease] = []
+        self._made: dict[str, str | None] = {}
+        """What the latest try has brought, by names or ids, each with the tag that it got."""
+
+    def release(self) -> None:
+        while self._leases:
+            self._leases.pop().close()
+
+    async def pull(self, source: str) -> Image:
+        if image := await self._find(self._key, source):
+            return image
+        await self._pull(source)
+        return await self._require(source)
+
+    async def build(self, context: Files, pack: Pack) -> Image:
+        dock = self._dock
+        name = f"{self._key.partition(':')[2]}-{dock.architecture}"
+        shared = dock.build_repository and f"{dock.build_repository}:{name}"
+        image = await self._if_current(await self._find(self._key, shared or self._key))
+        if shared:
+            image = image or await self._pull_shared(shared)
+        async with AsyncExitStack() as stack:
+            if shared and dock.open_blobs and not image:
+                await stack.enter_async_context(claiming(dock.open_blobs, name, self._timeout))
+                image = await self._if_current(await self._find(self._key, shared)) or await self._pull_shared(shared)
+            if not image:
+                image = await self._build(await pack(context))
+                if shared:
+                    await self._share(image, shared)
+        return replace(image, name=image.id)
+
+    async def _pull(self, source: str, tries: float = math.inf) -> None:
+        def request(client: Any) -> Iterator[dict[str, Any]]:
+            for entry in client.pull(source, stream=True, decode=True):
+                yield entry
+                if "error" in entry:
+                    return
+            self._made[source] = source
+
+        transfer = Transfer(f"pull {source}", request, resolve_repository_name(source)[0], self._timeout, tries)
+        await self._dock.transfers.run(transfer, self._turn)
+
+    async def _build(self, tar: Content) -> Image:
+        bases = await asyncio.to_thread(base_images.named_in, tar)
+        for base in bases:
+            await self._get_base(base)
+            with suppress(NotFound):
+                await self._dock.api.call(partial(self._hold, name=base))
+        label = json.dumps(await self._dock.api.call(partial(base_images.contents, names=bases)))
+        network = None if self._dock.has_bridge else "none"
+        options = {"tag": self._key, "rm": True, "forcerm": True, "network_mode": network, "custom_context": True}
+
+        def request(client: Any) -> Iterator[dict[str, Any]]:
+            steps: list[Lease] = []
+            try:
+                for entry in client.build(
+                    fileobj=reader(tar), labels={base_images.LABEL: label}, decode=True, **options
+                ):
+                    if step := _STEP.fullmatch(entry.get("stream", "")):
+                        steps.append(self._dock.shelf.record.lease(step[1]))
+                        self._made[f"sha256:{step[1]}"] = None
+                    elif base := _BASE.fullmatch(entry.get("status", "")):
+                        self._made[base[1]] = base[1]
+                    elif entry.get("stream") == f"Successfully tagged {self._key}\n":
+                        self._made[self._key] = self._key
+                    yield entry
+            finally:
+                for lease in steps:
+                    lease.close()
+
+        transfer = Transfer("build the task's Dockerfile", request, None, self._timeout)
+        progress = await self._dock.transfers.run(transfer, self._turn)
+        return replace(await self._require(self._key), build_log=progress.log)
+
+    async def _pull_shared(self, shared: str) -> Image | None:
+        try:
+            await self._pull(shared, SHARING_TRIES)
+        except ImageUnavailable as error:
+            log.debug("the build repository does not give the image", cause=str(error))
+        return await self._if_current(await self._find(shared))
+
+    async def _if_current(self, image: Image | None) -> Image | None:
+        """None if one of the images that it was built on has changed under its name."""
+        if not image or (then := base_images.recorded(image.config)) is None:
+            return None
+        for base in then:
+            await self._get_base(base, is_needed=False)
+        now = await self._dock.api.call(partial(base_images.contents, names=list(then)))
+        return image if now.items() <= then.items() else None
+
+    async def _get_base(self, name: str, *, is_needed: bool = True) -> None:
+        """Pull it if the engine lacks it, and now and then again. A tag that the user has set is left as it is."""
+        dock, now = self._dock, time.monotonic()
+        is_due = dock.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now
+        if not (is_due or is_needed):
+            return
+        found = await dock.api.call(partial(dock.shelf.holder, name=name))
+        if is_due:
+            dock.base_checks[name] = now
+        if found is None and is_needed:
+            await self._pull(name)
+        elif is_due and found != "user" and "@" not in name and (found or dock.build_repository):
+            try:
+                await self._pull(name, tries=1)
+            except ImageUnavailable as error:
+                log.warning("a base image could not be checked for changes", cause=str(error))
+
+    async def _share(self, image: Image, shared: str) -> None:
+        repository, tag = shared.rsplit(":", 1)
+
+        def request(client: Any) -> Iterator[dict[str, Any]]:
+            self._dock.shelf.note(client, client.inspect_image(image.id), None, tag=shared, is_new=False)
+            client.tag(image.id, repository, tag)
+            yield from client.push(repository, tag, stream=True, decode=True)
+
+        registry = resolve_repository_name(repository)[0]
+        try:
+            await self._dock.transfers.run(Transfer(f"push {shared}", request, registry, self._timeout, SHARING_TRIES))
+        except ImageUnavailable as error:
+            log.warning("other hosts must build this image too", cause=str(error))
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """It lasts until there is room again, which bounds by how much the budget is passed."""
+        dock = self._dock
+        async with dock.turns.take(self.ticket):
+            before = await dock.api.call(dock.shelf.not_ours)
+            try:
+                yield
+            finally:
+                with suppress(*ENGINE_ERRORS):
+                    await dock.api.call(lambda client: self._enter(client, before))
+            if self.ticket.is_needed:  # While it is held, a prefetch would push out what is more useful.
+                await dock.tidy()
+
+    def _enter(self, client: Any, before: set[str]) -> None:
+        """Put on the record what the try has brought, the steps and bases of a failed build too."""
+        made, self._made = self._made, {}
+        self.has_brought |= bool(made)
+        for name, tag in reversed(list(made.items())):
+            with suppress(NotFound):
+                found = self._hold(client, name)
+                self._dock.shelf.note(client, found, None, tag=tag, is_new=short(found["Id"]) not in before)
+
+    def _hold(self, client: Any, name: str) -> dict[str, Any]:
+        image = client.inspect_image(name)["Id"]
+        self._leases.append(self._dock.shelf.record.lease(short(image)))
+        return dict(client.inspect_image(image))  # It may have been evicted just before the lease.
+
+    async def _find(self, *names: str) -> Image | None:
+        def find(client: Any, held_as: str) -> Image:
+            found = self._hold(client, held_as)
+            self._dock.shelf.note(client, found, self._key, tag=None, is_new=False)
+            with_digest = pinned(self._key, found.get("RepoDigests") or [], held_as)
+            return Image(found["Id"], with_digest or found["Id"], found.get("Config") or {})
+
+        for name in dict.fromkeys(names):
+            with suppress(NotFound):
+                image = await self._dock.api.call(partial(find, held_as=name))
+                while len(self._leases) > 1:  # The engine keeps an image's steps and base for it.
+                    self._leases.pop(0).close()
+                return image
+        return None
+
+    async def _require(self, name: str) -> Image:
+        if image := await self._find(name):
+            return image
+        raise ImageUnavailable(f"the image {name} was removed as soon as it came")

@@ -1,0 +1,147 @@
+"""Lends images to sandboxes, with one pull or build however many want it, and pushes new ones."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import docker
+from docker.auth import resolve_repository_name
+from docker.errors import DockerException
+from docker.utils import parse_repository_tag
+
+from megaflow.infra.docker_api import ENGINE_ERRORS, cause
+from megaflow.infra.images.fetch import Dock, Fetch, Image
+from megaflow.infra.images.names import mirrored
+from megaflow.infra.images.record import short
+from megaflow.infra.images.snapshots import snapshot
+from megaflow.infra.images.transfers import UNREACHABLE_TRIES, Transfer
+from megaflow.infra.sandboxes import PUSH_SECONDS, ImageUnavailable, Pack, SandboxLost
+from megaflow.schemas.containers import build_key
+from megaflow.schemas.files import Files
+
+TIDY_SECONDS = 60
+
+
+@dataclass(eq=False)
+class _Loan:
+    fetch: Fetch
+    task: asyncio.Task[Image]
+    borrowers: int = 0
+
+
+class Images:
+    """Remembers only what is under way. The engine is the cache, so a failure or a pruned image is fetched again."""
+
+    def __init__(self, dock: Dock, mirrors: Mapping[str, str]) -> None:
+        self._dock, self._mirrors = dock, mirrors
+        self._under_way: dict[str, _Loan] = {}
+        self._is_untidy = asyncio.Event()
+        self._has_grown = False
+        self._tidying = asyncio.create_task(self._keep_tidy())
+
+    @property
+    def stock(self) -> dict[str, list[str]]:
+        return self._dock.shelf.stock
+
+    @property
+    def is_full(self) -> bool:
+        return self._dock.shelf.is_full
+
+    @asynccontextmanager
+    async def borrow(self, wanted: str | Files, pack: Pack, timeout: float, *, is_needed: bool) -> AsyncIterator[Image]:
+        """`wanted` is an image's name or a Dockerfile's context. No process evicts the image meanwhile."""
+        if isinstance(wanted, str):
+            loan = self._join(wanted, timeout, lambda fetch: fetch.pull(mirrored(wanted, self._mirrors)))
+        else:
+            loan = self._join(build_key(wanted), timeout, lambda fetch: fetch.build(wanted, pack))
+        loan.borrowers += 1
+        if is_needed:
+            self._dock.turns.promote(loan.fetch.ticket)
+        try:
+            yield await asyncio.shield(loan.task)
+        finally:
+            loan.borrowers -= 1
+            self._end_if_unwanted(loan)
+
+    async def push(self, container: str, origin: Image, name: str) -> str:
+        """Push a container's files with the settings of `origin`, and return the name with its digest."""
+        repository, tag = parse_repository_tag(name)
+
+        def request(client: docker.APIClient) -> Iterator[dict[str, Any]]:
+            # This client is never hung up on, so it tidies up after a cancelled push too.
+            with (
+                self._dock.api.client(PUSH_SECONDS) as keeper,
+                snapshot(keeper, container, origin.config, f"{repository}:{tag or 'latest'}"),
+            ):
+                yield from client.push(repository, tag or "latest", stream=True, decode=True)
+
+        async with _as_sandbox_errors(f"push {name}"):
+            registry = resolve_repository_name(repository)[0]
+            transfer = Transfer(f"push {name}", request, registry, PUSH_SECONDS, UNREACHABLE_TRIES)
+            progress = await self._dock.transfers.run(transfer)
+        if not progress.digest:
+            raise ImageUnavailable(f"cannot push {name}: the engine named no digest")
+        return f"{name}@{progress.digest}"
+
+    async def close(self) -> None:
+        tasks = [self._tidying, *(loan.task for loan in self._under_way.values())]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def settle(self) -> None:
+        """Evict what the last sandboxes have kept over the budget."""
+        if self.is_full or self._has_grown:
+            await self._dock.tidy()
+
+    def _join(self, key: str, timeout: float, get: Callable[[Fetch], Awaitable[Image]]) -> _Loan:
+        def forget(task: asyncio.Task[Image]) -> None:
+            if self._under_way.get(key) is loan:
+                del self._under_way[key]
+            if not task.cancelled():
+                task.exception()  # Every waiter may have left.
+            self._end_if_unwanted(loan)
+
+        if key in self._under_way and not self._under_way[key].task.done():
+            return self._under_way[key]
+        fetch = Fetch(self._dock, key, timeout)
+        loan = self._under_way[key] = _Loan(fetch, asyncio.create_task(self._get(key, fetch, get)))
+        loan.task.add_done_callback(forget)
+        return loan
+
+    async def _get(self, key: str, fetch: Fetch, get: Callable[[Fetch], Awaitable[Image]]) -> Image:
+        async with _as_sandbox_errors(f"get the image {key}"):
+            image = await get(fetch)
+            is_awaited = not fetch.ticket.is_needed
+            await asyncio.to_thread(self._dock.shelf.expect, short(image.id), is_awaited=is_awaited)
+        if key not in self.stock and not is_awaited:
+            self._is_untidy.set()
+        return image
+
+    def _end_if_unwanted(self, loan: _Loan) -> None:
+        if loan.task.done() and not loan.borrowers:
+            loan.fetch.release()
+            self._has_grown |= loan.fetch.has_brought and not loan.fetch.ticket.is_needed
+            if self.is_full or not loan.fetch.ticket.is_needed:
+                self._is_untidy.set()
+
+    async def _keep_tidy(self) -> None:
+        """The timer is for what other processes and the user do to the engine."""
+        while True:
+            self._is_untidy.clear()
+            await self._dock.tidy()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TIDY_SECONDS):
+                    await self._is_untidy.wait()
+
+
+@asynccontextmanager
+async def _as_sandbox_errors(purpose: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except DockerException as error:
+        raise ImageUnavailable(f"cannot {purpose}: {cause(error)}") from error
+    except ENGINE_ERRORS as error:
+        raise SandboxLost(f"the Docker engine does not answer: {cause(error)}") from error

@@ -1,0 +1,128 @@
+"""What is known of one engine's images, in files that all of a user's processes share."""
+
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic import BaseModel, ValidationError
+
+from megaflow.infra.images.layers import Layers
+from megaflow.schemas.rollouts import digest
+
+
+class Entry(BaseModel):
+    copy_id: str
+    """It changes when the image is removed and fetched again, perhaps by the user."""
+    layers: Layers
+    is_ours: bool = False
+    tags: set[str] = set()
+    """Those that we gave it."""
+    keys: set[str] = set()
+    """What tasks call it."""
+    prefetched: float | None = None
+    """When, if no sandbox has used it since."""
+
+
+def short(image_id: str) -> str:
+    """As a build's log writes it."""
+    return image_id.removeprefix("sha256:")[:12]
+
+
+def folder_for(engine: dict[str, Any]) -> Path:
+    """It is not in the deployment's home, since deployments share engines. Two engines of a machine share an `ID`."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's own may raise)
+    return Path(cache, "megaflow", "images", digest([engine["ID"], engine["Name"], engine["DockerRootDir"]])[:16])
+
+
+def disk_of(engine: dict[str, Any]) -> Path | None:
+    """Where the engine keeps its images, if that is on this machine."""
+    root = Path(engine["DockerRootDir"])
+    return root if engine["Name"] == socket.gethostname() and os.access(root, os.F_OK) else None
+
+
+class Lease:
+    """No process evicts the image while this is open. The kernel ends it if its holder dies."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._touch()
+
+    def close(self) -> None:
+        with self._file:
+            self._touch()
+
+    def _touch(self) -> None:
+        os.utime(self._file.fileno(), ns=(time.time_ns(),) * 2)
+
+
+class Record:
+    """Each image has an entry, and a lock file whose time is that of its last use. Every method blocks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        with self.exclusively("writing"):
+            pass
+
+    @contextmanager
+    def exclusively(self, job: str) -> Iterator[None]:
+        with self._locked(job, fcntl.LOCK_EX):
+            yield
+
+    def entries(self) -> dict[str, Entry]:
+        found = {path.stem: self.get(path.stem) for path in self._folder.glob("*.json")}
+        return {image: entry for image, entry in found.items() if entry}
+
+    def get(self, image: str) -> Entry | None:
+        """An image whose entry is damaged is taken for the user's."""
+        with suppress(FileNotFoundError, ValidationError):
+            return Entry.model_validate_json((self._folder / f"{image}.json").read_bytes())
+        return None
+
+    def put(self, image: str, entry: Entry) -> None:
+        draft = self._folder / "draft"
+        draft.write_text(entry.model_dump_json())
+        draft.replace(self._folder / f"{image}.json")
+
+    def forget(self, image: str) -> None:
+        for name in (f"{image}.json", image):
+            (self._folder / name).unlink(missing_ok=True)
+
+    def last_use(self, image: str) -> int:
+        with suppress(FileNotFoundError):
+            return (self._folder / image).stat().st_mtime_ns
+        return 0
+
+    def lease(self, image: str) -> Lease:
+        """It waits for an eviction that is under way, so the image may be gone by then."""
+        while True:
+            file = self._locked(image, fcntl.LOCK_SH)
+            if os.fstat(file.fileno()).st_nlink:
+                return Lease(file)
+            file.close()
+
+    @contextmanager
+    def seizing(self, image: str) -> Iterator[bool]:
+        """Whether nobody has a lease. If so, nobody gets one meanwhile."""
+        try:
+            file = self._locked(image, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+            return
+        with file:
+            yield True
+
+    def _locked(self, name: str, how: int) -> IO[bytes]:
+        self._folder.mkdir(parents=True, exist_ok=True)  # A cache may be cleared at any time.
+        file = (self._folder / name).open("ab")
+        try:
+            fcntl.flock(file, how)
+        except OSError:
+            file.close()
+            raise
+        return file

@@ -1,0 +1,65 @@
+"""A run's cursor."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megaflow import BadInput
+from megaflow.client.lots import Cursor, Lots
+from megaflow.infra.blobs.folder import FolderBlobs
+
+
+@pytest.fixture
+async def blobs(tmp_path):
+    async with FolderBlobs(tmp_path) as opened:
+        yield opened
+
+
+async def added(lots, key, tasks):
+    lot = await lots.draft(key, 4, tasks)
+    lots.enter(lot)
+    return lot
+
+
+async def test_a_cursor_stays_small_and_gives_back_just_what_is_owed(blobs):
+    lots, tasks = Lots(blobs, "run"), [f"task-{number}" for number in range(50_000)]
+    owed = [7, 8, *range(30_000, 50_000)]
+    for key, left in [("epoch-0", set()), ("epoch-1", set(owed))]:
+        name = (await added(lots, key, tasks)).id
+        for place in set(range(len(tasks))) - left:
+            lots.hand_over(name, place)
+
+    restored = Lots(blobs, "run")
+    ((lot, places),) = await restored.restore(Cursor.parse(lots.cursor))
+
+    assert len(lots.cursor) < 200
+    assert (lot.key, places, restored.cursor) == ("epoch-1", owed, lots.cursor)
+    assert await restored.draft("epoch-0", 4, tasks[::-3]) is None
+    assert (await restored.draft("epoch-0", 4, ["new", "task-1"])).tasks == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda name, bits: {name: bits[:-4]}, "damaged"),
+        (lambda name, bits: {name: "é"}, "damaged"),
+        (lambda name, bits: {name: "eJz7DwABAAEA"}, "does not fit"),
+        (lambda name, bits: {"0" * 20: bits}, "from another deployment"),
+        (lambda name, bits: {"../owner": bits}, "not one that"),
+    ],
+)
+async def test_a_damaged_cursor_is_refused(blobs, damage, cause):
+    lots = Lots(blobs, "run")
+    await added(lots, "", ["a", "b"])
+    (entry,) = json.loads(lots.cursor)["lots"].items()
+
+    with pytest.raises(BadInput, match=cause):
+        await Lots(blobs, "run").restore(Cursor.parse(json.dumps({"run": "run", "lots": damage(*entry)})))
+
+
+@given(st.text() | st.binary() | st.integers() | st.dictionaries(st.text(), st.none()))
+def test_what_is_no_cursor_is_refused(text):
+    with pytest.raises(BadInput, match="cursor"):
+        Cursor.parse(text)
