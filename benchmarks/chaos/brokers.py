@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.chaos.plan import Plan
 from megaflow.bus.kafka.address import Address
 from megaflow.bus.kafka.cluster import Cluster
-from megaflow.bus.kafka.lookout import Lookout
+from megaflow.bus.kafka.watchdog import Lookout
 from megaflow.schemas.errors import Outage
 from megaflow.schemas.settings import KafkaSettings
 from tests.services.kafka import KafkaCluster

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from megaflow import __version__
-from megaflow.cli.commands import reading, serving, starting, tending
+from megaflow.cli.commands import admin, reading, serving, starting
 
 app = typer.Typer(
     add_completion=False,
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (starting, reading, tending, serving):
+for commands in (starting, reading, admin, serving):
     app.add_typer(commands.app)
 
 

@@ -13,9 +13,9 @@ from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import one_line, say, say_json, some, tell
 from megaflow.exports import pinning
-from megaflow.producers import checks
-from megaflow.producers.checks import Trial, Verdict
+from megaflow.producers import task_checks
 from megaflow.producers.runs import Run
+from megaflow.producers.task_checks import Trial, Verdict
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import digest
 from megaflow.schemas.settings import Settings, expand
@@ -30,12 +30,12 @@ async def check(
     path = None if output is None else expand(Path(output))
     if path:
         pinning.refuse_output(path, loaded)
-    batch = checks.batch_of(loaded, name, settings, host_kind(settings))
+    batch = task_checks.batch_of(loaded, name, settings, host_kind(settings))
     return await see_through(batch, settings, retry_failed, as_json, partial(Verdicts, tasks=loaded, output=path))
 
 
 class Verdicts(Report):
-    findings = checks.FINDINGS
+    findings = task_checks.FINDINGS
 
     def __init__(self, run: Run, as_json: bool, tasks: Sequence[Loaded], output: Path | None) -> None:
         super().__init__(run, as_json=False)
@@ -72,7 +72,7 @@ class Verdicts(Report):
 
     async def _judge(self, loaded: Loaded, rollouts: Sequence[str]) -> Verdict:
         trials = await asyncio.gather(*map(self._trial, rollouts))
-        verdict = checks.judge(loaded.task, trials)
+        verdict = task_checks.judge(loaded.task, trials)
         if log := max((trial.build_log for trial in trials), key=len):
             blobs = self._run.deployment.blobs
             key = f"{work_folder(self._run.name, 'builds')}/{digest(verdict.task)}.log"

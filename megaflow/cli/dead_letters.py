@@ -7,7 +7,7 @@ from megaflow.bus import Message
 from megaflow.bus.backoff import persist
 from megaflow.cli.lookup import unknown
 from megaflow.cli.terminal import one_line, say, say_json, tell
-from megaflow.projections.folds import DeadLetters
+from megaflow.projections.deployment_state import DeadLetters
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import DeadLetter, MessageResent
 from megaflow.schemas.settings import Settings

@@ -12,9 +12,9 @@ from pathlib import Path
 from megaflow.bus import Record
 from megaflow.cli.lookup import Found, find, where_to_start
 from megaflow.cli.terminal import one_line, say, say_json, tell
-from megaflow.projections import feed
-from megaflow.projections.recall import Offsets, onwards
+from megaflow.projections import event_feed
 from megaflow.projections.selection import Selection
+from megaflow.projections.stored_rollouts import Offsets, onwards
 from megaflow.projections.times import ago, moment
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
@@ -95,7 +95,7 @@ class Printer:
     selection: Selection
     found: Found | None
     as_json: bool
-    _read: dict[Path | None, feed.Spans] = field(default_factory=dict)
+    _read: dict[Path | None, event_feed.Spans] = field(default_factory=dict)
 
     async def print_past(self) -> None:
         for log in self._logs():
@@ -108,7 +108,7 @@ class Printer:
                 for log in set(self._logs()) - followed:
                     followed.add(log)
                     tails.create_task(self._tail(log))
-                await asyncio.sleep(feed.DISCOVERY_INTERVAL)
+                await asyncio.sleep(event_feed.DISCOVERY_INTERVAL)
 
     def _logs(self) -> Sequence[Path | None]:
         return [self.found.log] if self.found else every_log(self.settings)
@@ -116,9 +116,9 @@ class Printer:
     async def _past(self, log: Path | None) -> None:
         began = await self._beginning()
         async with connect(self.settings, log) as deployment:
-            spans = await feed.spans(deployment.stream, self.selection)
+            spans = await event_feed.spans(deployment.stream, self.selection)
             self._read[log] = {place: onwards(began, *place, span) for place, span in spans.items()}
-            async with aclosing(feed.merged(deployment.stream, self._read[log], self.selection)) as deliveries:
+            async with aclosing(event_feed.merged(deployment.stream, self._read[log], self.selection)) as deliveries:
                 async for record, event in deliveries:
                     self._show(record, event)
 
@@ -133,7 +133,7 @@ class Printer:
         if log not in self._read:
             await self._past(log)
         async with connect(self.settings, log) as deployment:
-            await feed.tail(deployment.stream, self._read[log], self.selection, self._show)
+            await event_feed.tail(deployment.stream, self._read[log], self.selection, self._show)
 
     def _show(self, record: Record, event: Event) -> None:
         if self.as_json:

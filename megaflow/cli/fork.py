@@ -5,7 +5,7 @@ from typing import Any
 from megaflow.cli.lookup import find_rollout
 from megaflow.cli.run import see_through
 from megaflow.producers.batches import Batch, check_size, new_name
-from megaflow.producers.offshoots import forks
+from megaflow.producers.forks import forks
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import Recipe
 from megaflow.schemas.settings import Settings

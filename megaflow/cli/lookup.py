@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megaflow.domain.rollout.state import Rollout
-from megaflow.producers.names import beginning
+from megaflow.producers.run_names import beginning
 from megaflow.projections.index import SHORTEST_PREFIX, near, nearest
 from megaflow.projections.monitor import Monitor
-from megaflow.projections.recall import Offsets, recall
+from megaflow.projections.stored_rollouts import Offsets, recall
 from megaflow.schemas.base import NAME_PATTERN
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from megaflow.cli.lookup import find
 from megaflow.cli.money import dollars
 from megaflow.cli.terminal import print_table, say, say_json, tell
-from megaflow.consumers.model.rates import change_rate
+from megaflow.consumers.model.rate_limits import change_rate
 from megaflow.projections.monitor import Monitor
 from megaflow.projections.quotas import Standing, standing
 from megaflow.projections.status import workers

@@ -6,7 +6,7 @@ from difflib import unified_diff
 from textwrap import indent
 
 from megaflow.cli.terminal import one_line, say, say_json, tell
-from megaflow.consumers.environment.tenancy import occupy
+from megaflow.consumers.environment.hosted_sandbox import occupy
 from megaflow.domain.rollout.commands import doing
 from megaflow.domain.rollout.state import Rollout
 from megaflow.schemas.actions import Outcome

@@ -12,10 +12,10 @@ from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import some, tell
 from megaflow.producers.batches import Batch, new_name
-from megaflow.producers.offshoots import regraded
+from megaflow.producers.forks import regraded
 from megaflow.producers.regrades import MISSING, Regrade
 from megaflow.producers.runs import Run, requests_of
-from megaflow.projections.recall import events_of, fold_each
+from megaflow.projections.stored_rollouts import events_of, fold_each
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 from megaflow.tasksets import Loaded, predictions

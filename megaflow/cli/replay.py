@@ -11,12 +11,12 @@ from megaflow.cli.reexecute import reexecute
 from megaflow.cli.report import describe
 from megaflow.cli.show import render
 from megaflow.cli.terminal import say, say_json, tell
-from megaflow.domain.rollout.rollout import decide
+from megaflow.domain.rollout.fold import decide
 from megaflow.domain.rollout.state import Rollout
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
 from megaflow.exports import event_files
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.recall import events_of, fold_each, fold_to_step
+from megaflow.projections.stored_rollouts import events_of, fold_each, fold_to_step
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import TrajectoryStored

@@ -10,8 +10,8 @@ from megaflow.cli.money import describe_spending
 from megaflow.cli.terminal import console, one_line, say, say_json, tell
 from megaflow.domain.tokens.sequences import merging
 from megaflow.producers.runs import Run
-from megaflow.projections.recall import results_of
 from megaflow.projections.status import Tally, tally
+from megaflow.projections.stored_rollouts import results_of
 from megaflow.schemas.rollouts import Request, Result, Spent
 from megaflow.schemas.topics import trajectory_key
 

@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from megaflow.cli.report import Report
 from megaflow.cli.terminal import one_line, tell
-from megaflow.producers.attendance import listening, outlast, roles_of, roll_call
+from megaflow.producers.agent_programs import installed
 from megaflow.producers.batches import Batch, from_tasks, refuse_nameless_retry
-from megaflow.producers.offshoots import regraded
-from megaflow.producers.programs import installed
+from megaflow.producers.forks import regraded
 from megaflow.producers.runs import Run
+from megaflow.producers.worker_discovery import listening, outlast, roles_of, roll_call
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import Heartbeat, RunPaused

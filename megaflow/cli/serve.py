@@ -10,7 +10,7 @@ from aiohttp import web
 from pydantic import SecretStr
 
 from megaflow.bus.stream import Stream
-from megaflow.infra.apis.front import front, listening
+from megaflow.infra.apis.server import front, listening
 from megaflow.producers.cloud_events import add_bridge
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import Role
@@ -20,7 +20,7 @@ from megaflow.wiring.deployment import connect
 from megaflow.wiring.workers import FLEET_ROLES, ROLES, Crew, hire
 
 if TYPE_CHECKING:
-    from megaflow.wiring.probe import Probe
+    from megaflow.wiring.health import Probe
 
 GATEWAY_PORT = 8700
 
@@ -59,7 +59,7 @@ async def _open_probe(stack: AsyncExitStack, settings: Settings) -> "Probe | Non
     if not settings.metrics or settings.host.instance:
         return None
 
-    from megaflow.wiring.probe import Probe
+    from megaflow.wiring.health import Probe
 
     probe, (address, port) = Probe(settings), host_and_port(settings.metrics)
     bound = await stack.enter_async_context(listening(probe.application(), address, port))

@@ -79,7 +79,7 @@ def _refuse_picture(path: Path) -> None:
 
 
 async def _plot(inputs: Inputs, settings: Settings, spot: bool, path: Path, known: list[Outcome]) -> None:
-    from megaflow.simulator.picture import draw_picture
+    from megaflow.simulator.chart import draw_picture
 
     outcomes = list(known)
     for tasks in sorted(set(PLOTTED) - {known[0].tasks}):

@@ -2,8 +2,8 @@
 
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import one_line, say, tell
-from megaflow.domain.tokens.lineage import Lineages
-from megaflow.producers.publishing import NoGateway, Refused, publish, update_of
+from megaflow.domain.tokens.weight_history import Lineages
+from megaflow.producers.weight_publishing import NoGateway, Refused, publish, update_of
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
 

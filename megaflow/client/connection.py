@@ -7,17 +7,17 @@ from typing import Any
 
 from megaflow.bus import Topic
 from megaflow.bus.backoff import persist
+from megaflow.client.background_tasks import Lifeline
 from megaflow.client.feed_names import FeedNames, LeasedNames, LockedNames
 from megaflow.client.feed_weights import OpenFeed, Publication, of_feed
-from megaflow.client.lifeline import Lifeline
 from megaflow.client.requester import Requester
-from megaflow.client.staff import Staff
 from megaflow.client.tracking import Tracker
 from megaflow.client.waiting import Waiting
-from megaflow.domain.tokens.lineage import Lineage, Lineages
-from megaflow.producers import publishing
+from megaflow.client.workers import Staff
+from megaflow.domain.tokens.weight_history import Lineage, Lineages
+from megaflow.producers import weight_publishing
 from megaflow.producers.batches import new_name
-from megaflow.producers.names import claim_name
+from megaflow.producers.run_names import claim_name
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.base import NAME_PATTERN
@@ -101,7 +101,7 @@ class Connection:
         """Weights that are published while a feed is open are that feed's."""
         feed = feed or next((it for it in self.feeds if it.model == update.model), None)
         update = of_feed(update, feed, self._lineages[update.model]) if feed else update
-        work = publishing.publish(self.deployment.stream, self._lineages, update, "call restore_weights")
+        work = weight_publishing.publish(self.deployment.stream, self._lineages, update, "call restore_weights")
         live = await self._lifeline.guard(work)
         self.published[update.model] = Publication(update.rank, feed)
         return live

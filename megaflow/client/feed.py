@@ -12,18 +12,18 @@ from pydantic import ValidationError
 
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
+from megaflow.client.background_tasks import Lifeline
 from megaflow.client.connection import Connection
 from megaflow.client.feed_cursor import KEY_PREFIX, Cursor, Order, Place
 from megaflow.client.feed_plan import TASK_CAUSES, FeedStats, Options, Plan, Try
 from megaflow.client.feed_weights import OpenFeed, reset_for
 from megaflow.client.groups import Group
-from megaflow.client.lifeline import Lifeline
 from megaflow.client.tasks import Tasks
 from megaflow.client.waiting import Pending
 from megaflow.producers.batches import runnable
-from megaflow.producers.names import beginning
+from megaflow.producers.run_names import beginning
 from megaflow.producers.runs import requests_of
-from megaflow.projections.recall import onwards
+from megaflow.projections.stored_rollouts import onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput, MegaFlowError, explain

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from megaflow.client.feed_cursor import Cursor, Order, Place
 from megaflow.client.feed_weights import CHOICES, StartFrom
 from megaflow.client.groups import Group, Rollout
-from megaflow.domain.tokens.lineage import Lineage
+from megaflow.domain.tokens.weight_history import Lineage
 from megaflow.schemas.base import Count, Section
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.rollouts import OF_ONE_TASK, Cause

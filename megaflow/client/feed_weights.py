@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from megaflow.domain.tokens.lineage import Lineage
+from megaflow.domain.tokens.weight_history import Lineage
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.weights import INITIAL

@@ -9,7 +9,7 @@ from megaflow.client.connection import Connection, open_connection
 from megaflow.client.feed import Feed
 from megaflow.client.run import Run, start_run
 from megaflow.client.tasks import Source, Tasks
-from megaflow.producers import publishing
+from megaflow.producers import weight_publishing
 from megaflow.schemas.events import WeightsLive
 from megaflow.schemas.weights import Weights
 
@@ -42,16 +42,18 @@ class Flow:
     ) -> Weights:
         """Return once they serve. Without `generation`, they go on in the latest."""
         latest = (await self._connection.lineage(model)).generation
-        update = publishing.update_of(model, os.fspath(path), version, latest if generation is None else generation)
+        update = weight_publishing.update_of(
+            model, os.fspath(path), version, latest if generation is None else generation
+        )
         return _weights(await self._connection.publish(update))
 
     async def restore_weights(self, model: str, path: Source, *, version: int) -> Weights:
         """After a restart, have these serve: in a new generation, if later or other ones did."""
-        update = publishing.restoration(await self._connection.lineage(model), model, os.fspath(path), version)
+        update = weight_publishing.restoration(await self._connection.lineage(model), model, os.fspath(path), version)
         try:
             return _weights(await self._connection.publish(update))
-        except publishing.OtherWeights:
-            return _weights(await self._connection.publish(publishing.replacement(update)))
+        except weight_publishing.OtherWeights:
+            return _weights(await self._connection.publish(weight_publishing.replacement(update)))
 
     async def weights(self, model: str) -> Weights:
         """Those that are live: version 0 until others are published."""

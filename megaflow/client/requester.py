@@ -8,14 +8,14 @@ from typing import Any
 
 from megaflow.bus.backoff import persist
 from megaflow.client import limits
-from megaflow.client.staff import Staff
 from megaflow.client.tasks import Tasks, as_loaded
 from megaflow.client.tracking import Tracker
+from megaflow.client.workers import Staff
 from megaflow.domain.rollout import agents
 from megaflow.producers import batches
-from megaflow.producers.names import beginning
+from megaflow.producers.run_names import beginning
 from megaflow.producers.runs import requests_of, store_archives
-from megaflow.projections.folds import Folds
+from megaflow.projections.deployment_state import Folds
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput

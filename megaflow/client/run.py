@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from megaflow.client import limits
 from megaflow.client.connection import Connection
 from megaflow.client.groups import Group
-from megaflow.client.lots import Cursor, Lot, Lots
 from megaflow.client.requester import Requester
+from megaflow.client.submissions import Cursor, Lot, Lots
 from megaflow.client.tasks import Source, Tasks
 from megaflow.client.waiting import Pending, abandon
 from megaflow.producers import batches

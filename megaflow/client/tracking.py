@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from megaflow.bus.backoff import persist
+from megaflow.client.background_tasks import Lifeline
 from megaflow.client.groups import Rollout, TrainingSample
-from megaflow.client.lifeline import Lifeline
 from megaflow.client.waiting import Pending, Waiting, abandon
-from megaflow.domain.tokens.lineage import Lineage
+from megaflow.domain.tokens.weight_history import Lineage
 from megaflow.exports.token_rows import rows_of
 from megaflow.producers.runs import send_requests
 from megaflow.schemas import events as e

@@ -7,7 +7,7 @@ from functools import partial
 
 from megaflow.bus import Record
 from megaflow.bus.stream import Stream
-from megaflow.client.lifeline import Lifeline
+from megaflow.client.background_tasks import Lifeline
 from megaflow.producers.runs import requests_lost
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

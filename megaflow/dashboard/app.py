@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from megaflow.dashboard import comparison, deployment, listing, run, runs
-from megaflow.dashboard.guard import loopback_only, token_only
-from megaflow.dashboard.logs import PATIENCE_SECONDS, Logs
+from megaflow.dashboard.access import loopback_only, token_only
+from megaflow.dashboard.monitors import PATIENCE_SECONDS, Logs
 from megaflow.dashboard.page import LOGS, refusal
 from megaflow.dashboard.rollout import views as rollout
 from megaflow.schemas.errors import MegaFlowError

@@ -10,7 +10,7 @@ from aiohttp import web
 from markupsafe import Markup
 
 from megaflow.dashboard.filters import FILTERS, text
-from megaflow.dashboard.logs import Log, Logs, Summary
+from megaflow.dashboard.monitors import Log, Logs, Summary
 from megaflow.projections.index import SHORTEST_PREFIX, Entry, Run, near, nearest
 from megaflow.projections.monitor import Monitor
 

@@ -5,7 +5,7 @@ import time
 from aiohttp import web
 
 from megaflow.dashboard import charts
-from megaflow.dashboard.condition import Condition
+from megaflow.dashboard.health import Condition
 from megaflow.dashboard.page import find_summary, render
 from megaflow.projections.index import Index
 

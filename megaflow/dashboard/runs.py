@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from megaflow.dashboard.condition import Condition
+from megaflow.dashboard.health import Condition
 from megaflow.dashboard.page import LOGS, paging, render, unknown
 from megaflow.projections.index import SHORTEST_PREFIX
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+from megaflow.dashboard.access import is_loopback
 from megaflow.dashboard.app import application
-from megaflow.dashboard.guard import is_loopback
-from megaflow.dashboard.logs import Logs
-from megaflow.infra.apis.front import listening
+from megaflow.dashboard.monitors import Logs
+from megaflow.infra.apis.server import listening
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import every_log

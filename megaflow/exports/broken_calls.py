@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from pydantic_core import from_json
 
-from megaflow.domain.rollout.questions import Json
+from megaflow.domain.rollout.prompts import Json
 
 
 def arguments_of(text: str) -> Json | None:

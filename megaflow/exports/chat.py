@@ -9,8 +9,8 @@ from typing import Any
 from megaflow.exports import Counts, Format
 from megaflow.exports.candidates import Candidate, LeftOut, Reason
 from megaflow.exports.conversations import Conversation, conversations_of
-from megaflow.exports.spool import Spool
-from megaflow.projections.recall import fold_each
+from megaflow.exports.sorted_events import Spool
+from megaflow.projections.stored_rollouts import fold_each
 from megaflow.schemas.errors import BadInput
 
 FROM_THE_ENTRY = ("run", "task", "group", "sample", "reward", "stop_reason", "grading")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from megaflow.domain.rollout.questions import Json, Question, question, text_of
+from megaflow.domain.rollout.prompts import Json, Question, question, text_of
 from megaflow.domain.rollout.state import Rollout, Stretch
 from megaflow.domain.rollout.steps import calls_of
 from megaflow.exports.broken_calls import arguments_of, without_broken_calls

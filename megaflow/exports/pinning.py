@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megaflow import tasksets
 from megaflow.exports.drafts import draft_folder, put_in_place
-from megaflow.producers.checks import Verdict
+from megaflow.producers.task_checks import Verdict
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import digest
 from megaflow.tasksets import Loaded

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megaflow.domain.rollout.trajectory import tokens_of
-from megaflow.domain.tokens.lineage import Lineage
 from megaflow.domain.tokens.sequences import routed_experts, samples
+from megaflow.domain.tokens.weight_history import Lineage
 from megaflow.schemas.trajectories import Trajectory, Turn
 from megaflow.schemas.weights import Weights
 

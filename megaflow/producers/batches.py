@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from megaflow import tasksets
 from megaflow.domain.rollout import agents
 from megaflow.infra.spool import Content
-from megaflow.producers.offshoots import regraded
-from megaflow.producers.programs import program_of
+from megaflow.producers.agent_programs import program_of
+from megaflow.producers.forks import regraded
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, explain

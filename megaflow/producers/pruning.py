@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from megaflow.bus import Span
 from megaflow.bus.backoff import persist
-from megaflow.consumers.environment.losses import account_for
+from megaflow.consumers.environment.lost_events import account_for
 from megaflow.consumers.environment.snapshots import Snapshots
-from megaflow.domain.fleet import books as fleet
+from megaflow.domain.fleet import state as fleet
 from megaflow.infra.blobs import Blobs
 from megaflow.projections.costs import Books, read_books
-from megaflow.projections.folds import Folds
+from megaflow.projections.deployment_state import Folds
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.envelope import Envelope

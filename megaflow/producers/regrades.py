@@ -14,7 +14,7 @@ from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.state import Rollout
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.spool import Content
-from megaflow.producers.offshoots import is_regradable, stopped
+from megaflow.producers.forks import is_regradable, stopped
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, explain

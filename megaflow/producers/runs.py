@@ -10,9 +10,9 @@ from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.infra.blobs import Blobs
 from megaflow.producers.batches import Archives, Batch, refuse_difference, refuse_other_work
-from megaflow.producers.names import beginning, claim_name
-from megaflow.producers.offshoots import retry
-from megaflow.projections.recall import WHOLE, Offsets, events_of, fold_each, onwards, results_of
+from megaflow.producers.forks import retry
+from megaflow.producers.run_names import beginning, claim_name
+from megaflow.projections.stored_rollouts import WHOLE, Offsets, events_of, fold_each, onwards, results_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError

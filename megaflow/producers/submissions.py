@@ -10,10 +10,10 @@ from itertools import islice
 from megaflow.bus import Record, Span
 from megaflow.infra.scratch import scratch
 from megaflow.producers.batches import Order, refuse_difference, refuse_other_work
-from megaflow.producers.names import beginning, claim_name
-from megaflow.producers.offshoots import regraded
+from megaflow.producers.forks import regraded
+from megaflow.producers.run_names import beginning, claim_name
 from megaflow.producers.runs import queued, requests_of, retries_of, send_requests, store_archives
-from megaflow.projections.recall import Offsets, onwards
+from megaflow.projections.stored_rollouts import Offsets, onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput

@@ -10,7 +10,7 @@ from megaflow.consumers.environment.fleet.worker import Fleet
 from megaflow.consumers.environment.scheduler import Scheduler
 from megaflow.consumers.model.gateway import Gateway
 from megaflow.consumers.roster import SILENT
-from megaflow.projections.folds import DeadLetters
+from megaflow.projections.deployment_state import DeadLetters
 from megaflow.projections.metrics import OTHER, Names, known
 from megaflow.schemas import topics
 from megaflow.schemas.machines import Size

@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from megaflow.bus import Record, Span
 from megaflow.bus.stream import Delivery, Stream
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.folds import Folds
+from megaflow.projections.deployment_state import Folds
 from megaflow.projections.index import Entry, Index
 from megaflow.projections.indexer import Emptied, Indexer, fingerprint
 from megaflow.schemas import events as e

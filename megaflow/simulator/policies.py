@@ -8,10 +8,10 @@ from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings, InstanceType
 from megaflow.schemas.settings import Settings
+from megaflow.simulator.fleet import Renting
 from megaflow.simulator.hosts import Hardware
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.outcome import Outcome, sum_up
-from megaflow.simulator.renting import Renting
 from megaflow.simulator.workload import draw
 from megaflow.simulator.world import World
 

@@ -3,12 +3,12 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
-from megaflow.domain.rollout.rollout import OTHER_TRIES
+from megaflow.domain.rollout.fold import OTHER_TRIES
 from megaflow.domain.scheduling.admission import Backlog, admit
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.ledger import Entry, Ledger
 from megaflow.domain.scheduling.placement import place
 from megaflow.domain.scheduling.prefetch import Prefetcher
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.files import Files

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from megaflow.bus.stream import Stream
 from megaflow.consumers.model.gateway import Connect, Gateway
-from megaflow.consumers.model.updates import Updates
+from megaflow.consumers.model.weight_updates import Updates
 from megaflow.consumers.roster import Roster
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import Engine, Models
@@ -45,7 +45,7 @@ async def open_gateway(settings: Settings, stream: Stream, roster: Roster) -> As
 async def open_engines() -> AsyncIterator[Connect]:
     import aiohttp
 
-    from megaflow.infra.engines.link import Link
+    from megaflow.infra.engines.http_client import Link
 
     def connect(endpoint: Endpoint, url: str, model: str) -> Engine:
         module, name = ENGINES[endpoint.engine].split(".")

@@ -11,13 +11,13 @@ from typing import Literal
 
 import structlog
 
-from megaflow.consumers.agent.calls import Caller
+from megaflow.consumers.agent.model_calls import Caller
 from megaflow.consumers.agent.worker import AgentWorker
 from megaflow.consumers.environment.fleet.worker import Fleet
 from megaflow.consumers.environment.host import Host
+from megaflow.consumers.environment.hosted_sandbox import Premises
 from megaflow.consumers.environment.machine import Machine
 from megaflow.consumers.environment.scheduler import Scheduler
-from megaflow.consumers.environment.tenancy import Premises
 from megaflow.consumers.model.gateway import Gateway
 from megaflow.consumers.roster import SILENT, Roster
 from megaflow.infra.blobs import Blobs

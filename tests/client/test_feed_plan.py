@@ -11,7 +11,7 @@ from megaflow import FeedStats
 from megaflow.client.feed_cursor import Cursor, Order
 from megaflow.client.feed_plan import Options, Plan
 from megaflow.client.groups import Rollout, TrainingSample
-from megaflow.domain.tokens.lineage import Lineage
+from megaflow.domain.tokens.weight_history import Lineage
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.weights import Weights

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from megaflow.bus.stream import Letter
-from megaflow.domain.rollout.rollout import apply, start
+from megaflow.domain.rollout.fold import apply, start
 from megaflow.domain.rollout.trajectory import result_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -8,7 +8,7 @@ import time
 from playwright.sync_api import expect
 
 from megaflow.bus import Commit, Record
-from megaflow.domain.fleet.books import Books, Rental
+from megaflow.domain.fleet.state import Books, Rental
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Offer
 from megaflow.schemas.topics import books_key

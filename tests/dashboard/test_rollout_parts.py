@@ -5,10 +5,10 @@ import subprocess
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megaflow.dashboard.rollout import reading
+from megaflow.dashboard.rollout import reader
 from megaflow.dashboard.rollout.conversation import Text, conversation
 from megaflow.dashboard.rollout.diff import MAX_LINES, diff_of
-from megaflow.dashboard.rollout.lanes import WIDTH, lanes
+from megaflow.dashboard.rollout.timeline_chart import WIDTH, lanes
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.projections.timeline import Segment
 from megaflow.schemas import events as e
@@ -87,17 +87,17 @@ def test_each_stage_opens_with_its_instruction():
 
 
 async def test_a_refresh_reads_only_the_new_events(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "STRIDE", 3)
+    monkeypatch.setattr(reader, "STRIDE", 3)
     story = Recording().opened().stepped("first").write(tmp_path)
     async with open_monitor(Settings(home=tmp_path)) as monitor:
         await monitor.catch_up(timed=True)
-        before = len((await reading.read(monitor, monitor.index.rollout(story.id))).deliveries)
+        before = len((await reader.read(monitor, monitor.index.rollout(story.id))).deliveries)
         story.stepped("second").write(tmp_path)
         await monitor.catch_up(timed=True)
         opened, unwatched = [], monitor.stream.open
         monkeypatch.setattr(monitor.stream, "open", lambda record: opened.append(record) or unwatched(record))
 
-        later = await reading.read(monitor, monitor.index.rollout(story.id))
+        later = await reader.read(monitor, monitor.index.rollout(story.id))
 
     assert (before, len(later.deliveries), {it.offset for it in opened}) == (9, 13, {8, 9, 10, 11})
     assert [it.calls[0].input.whole for it in later.account.messages[1:]] == ["first", "second"]

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 from megaflow import connect
 from megaflow.infra.checkpoints import fetch_original, stage
-from megaflow.infra.engines.link import Link
+from megaflow.infra.engines.http_client import Link
 from megaflow.infra.engines.vllm import VllmEngine
 from megaflow.schemas.events import WeightsUpdated
 from megaflow.schemas.weights import INITIAL

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from megaflow.cli import app
-from megaflow.domain.rollout.rollout import apply, start
+from megaflow.domain.rollout.fold import apply, start
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -4,7 +4,7 @@ import pytest
 
 from megaflow import tasksets
 from megaflow.exports import pinning
-from megaflow.producers.checks import Trial, judge
+from megaflow.producers.task_checks import Trial, judge
 from megaflow.schemas.errors import BadInput
 from tests.builders import write_task
 

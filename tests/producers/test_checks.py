@@ -1,6 +1,6 @@
 import pytest
 
-from megaflow.producers.checks import Derived, Trial, judge
+from megaflow.producers.task_checks import Derived, Trial, judge
 from megaflow.schemas.rollouts import Cause
 from tests.builders import task
 

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from megaflow.infra.apis.front import listening
+from megaflow.infra.apis.server import listening
 from megaflow.producers.cloud_events import MAX_BODY_BYTES, PATH, add_bridge
 from megaflow.schemas.events import InstanceChanged, InstanceWarned
 from megaflow.schemas.settings import Settings

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from megaflow.cli.quota import quota
-from megaflow.projections.folds import Folds
+from megaflow.projections.deployment_state import Folds
 from megaflow.schemas.settings import Settings
 
 

@@ -5,7 +5,7 @@ from megaflow.bus import Record
 from megaflow.consumers.environment.scheduler import Scheduler
 from megaflow.consumers.roster import Roster
 from megaflow.projections import metrics_gauges as gauges
-from megaflow.projections.folds import DeadLetters
+from megaflow.projections.deployment_state import DeadLetters
 from megaflow.projections.metrics import MAX_MODELS, Counters, Names
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from megaflow.bus import Message, Record
-from megaflow.projections import feed
+from megaflow.projections import event_feed
 from megaflow.projections.selection import Selection
 from megaflow.projections.times import ago, moment
 from megaflow.schemas import events as e
@@ -27,12 +27,12 @@ async def stream(tmp_path):
 
 
 async def selected(stream, selection):
-    return [event async for _, event in feed.merged(stream, await feed.spans(stream, selection), selection)]
+    return [event async for _, event in event_feed.merged(stream, await event_feed.spans(stream, selection), selection)]
 
 
 async def test_only_the_topics_that_can_hold_a_type_are_read(stream):
     async def topics(*types, **more):
-        return {topic for topic, _ in await feed.spans(stream, Selection(frozenset(types), **more))}
+        return {topic for topic, _ in await event_feed.spans(stream, Selection(frozenset(types), **more))}
 
     assert await topics("env.placed") == {"slots", "rollouts"}
     assert await topics("worker.heartbeat") == {"heartbeats"}

@@ -13,7 +13,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from megaflow.infra.images.record import folder_for
+from megaflow.infra.images.cache_index import folder_for
 from tests.services import CACHE, installing, needed, unavailable
 
 IMAGE = "megaflow-tests:bookworm"

@@ -7,7 +7,7 @@ import structlog
 
 from megaflow.consumers.agent import worker
 from megaflow.consumers.environment import host, scheduler
-from megaflow.domain.rollout import rollout
+from megaflow.domain.rollout import fold
 from megaflow.domain.scheduling import ledger
 from tests.simulation.checks import complaints
 from tests.simulation.world import World
@@ -65,7 +65,7 @@ BUGS = {
     ),
     "a new sandbox is taken for a rebuilt one": (
         "no_fault_as_a_reward",
-        rollout._replace_sandbox,
+        fold._replace_sandbox,
         "number + 1)",
         "number + 1, done=len(rollout.deeds))",
     ),

@@ -13,11 +13,11 @@ from aiokafka.partitioner import murmur2
 from megaflow.bus import Commit, Membership, Message, Record, Span, Topic, refuse_oversized
 from megaflow.bus.kafka.address import Address
 from megaflow.bus.kafka.cluster import Cluster
-from megaflow.bus.kafka.creation import ensure
-from megaflow.bus.kafka.greeting import greet
+from megaflow.bus.kafka.connection_check import greet
 from megaflow.bus.kafka.group import KafkaMembership
-from megaflow.bus.kafka.lookout import Lookout
 from megaflow.bus.kafka.reader import Reader
+from megaflow.bus.kafka.topic_creation import ensure
+from megaflow.bus.kafka.watchdog import Lookout
 from megaflow.bus.kafka.writer import Writer
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.settings import KafkaSettings

@@ -20,10 +20,10 @@ from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from megaflow.bus import Commit, Span
 from megaflow.bus.kafka.address import REQUEST_SECONDS, Address
+from megaflow.bus.kafka.connection_check import discover
 from megaflow.bus.kafka.failures import check, explained
-from megaflow.bus.kafka.greeting import discover
-from megaflow.bus.kafka.lookout import Lookout
 from megaflow.bus.kafka.teardown import disconnect
+from megaflow.bus.kafka.watchdog import Lookout
 from megaflow.schemas.errors import BadInput, Outage
 
 T = TypeVar("T")

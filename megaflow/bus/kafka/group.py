@@ -11,8 +11,8 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 
 from megaflow.bus import Commit
 from megaflow.bus.kafka.address import Address
+from megaflow.bus.kafka.assignor import Dealer
 from megaflow.bus.kafka.cluster import Cluster
-from megaflow.bus.kafka.dealer import Dealer
 from megaflow.bus.kafka.failures import explained
 from megaflow.bus.kafka.teardown import abandon
 from megaflow.schemas.errors import Outage

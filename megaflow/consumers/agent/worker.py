@@ -13,11 +13,11 @@ from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, Window, consume
 from megaflow.bus.stream import Delivery, Letter, Stream
 from megaflow.consumers.agent.bookmark import Bookmark
-from megaflow.consumers.agent.calls import Caller
+from megaflow.consumers.agent.model_calls import Caller
 from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.roster import Roster
-from megaflow.domain.rollout.questions import question
-from megaflow.domain.rollout.rollout import Send, apply, decide, start
+from megaflow.domain.rollout.fold import Send, apply, decide, start
+from megaflow.domain.rollout.prompts import question
 from megaflow.domain.rollout.spending import charge
 from megaflow.domain.rollout.state import NO_SLOT, Rollout
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of

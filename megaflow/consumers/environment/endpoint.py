@@ -13,7 +13,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from megaflow.infra.apis.front import client_front
+from megaflow.infra.apis.server import client_front
 from megaflow.infra.engines import ModelError
 from megaflow.schemas.models import Answer, Call, Reply, Sampling
 from megaflow.schemas.rollouts import Cause

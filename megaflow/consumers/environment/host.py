@@ -14,9 +14,9 @@ from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.environment.endpoint import remove_dead
+from megaflow.consumers.environment.hosted_sandbox import Premises, Tenancy, occupy
 from megaflow.consumers.environment.machine import Machine
-from megaflow.consumers.environment.spares import Spares
-from megaflow.consumers.environment.tenancy import Premises, Tenancy, occupy
+from megaflow.consumers.environment.warm_pool import Spares
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.scaffolds.kits import KitUnavailable
 from megaflow.schemas import events as e

@@ -11,16 +11,16 @@ import structlog
 from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Letter, Stream
-from megaflow.consumers.environment.losses import Losses, failure
+from megaflow.consumers.environment.duplicate_requests import Repeats
+from megaflow.consumers.environment.lost_events import Losses, failure
 from megaflow.consumers.environment.queues import Queue, carry_out
-from megaflow.consumers.environment.repeats import Repeats
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.roster import SILENT, Roster
 from megaflow.domain.scheduling.admission import Backlog, admit
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.ledger import Entry, Ledger, Slot, Sweep
 from megaflow.domain.scheduling.placement import place, suits
 from megaflow.domain.scheduling.prefetch import Prefetcher
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.domain.scheduling.warming import Warmer
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e

@@ -12,12 +12,12 @@ from uuid import uuid4
 from pydantic_core import to_json
 
 from megaflow.bus.stream import Letter, Stream
-from megaflow.consumers.model.labels import Label
 from megaflow.consumers.model.pool import Pool, Seat
-from megaflow.consumers.model.rates import Rates
+from megaflow.consumers.model.rate_limits import Rates
 from megaflow.consumers.model.replicas import Replica
 from megaflow.consumers.model.token_in import TokenIn
-from megaflow.domain.tokens.lineage import Lineages
+from megaflow.consumers.model.weight_labels import Label
+from megaflow.domain.tokens.weight_history import Lineages
 from megaflow.infra.engines import Engine, ModelError
 from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas import events as e

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from statistics import fmean
 
-from megaflow.consumers.model.labels import Label
 from megaflow.consumers.model.pool import POLL
 from megaflow.consumers.model.replicas import Replica
+from megaflow.consumers.model.weight_labels import Label
 from megaflow.infra.engines import ModelError, TokenEngine
 from megaflow.schemas.rollouts import Cause
 from megaflow.schemas.weights import Probe

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from megaflow.consumers.model.labels import Label
-from megaflow.consumers.model.pace import Pace
 from megaflow.consumers.model.replicas import Replica
+from megaflow.consumers.model.stalls import Pace
+from megaflow.consumers.model.weight_labels import Label
 from megaflow.infra.engines import Engine, ModelError
 from megaflow.infra.engines.redaction import public_url
 from megaflow.schemas.rollouts import Cause

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from megaflow.consumers.model.labels import Label
+from megaflow.consumers.model.weight_labels import Label
 from megaflow.infra.engines import Engine, Inspection, ModelError, TokenEngine, Unreachable
 
 FROZEN = 60.0

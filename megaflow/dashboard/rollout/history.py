@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from megaflow.domain.rollout.rollout import apply
+from megaflow.domain.rollout.fold import apply
 from megaflow.domain.rollout.state import Rollout
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event

@@ -13,9 +13,9 @@ from megaflow.dashboard.rollout import records
 from megaflow.dashboard.rollout.causes import ADVICE, STOPS, UNKNOWN
 from megaflow.dashboard.rollout.conversation import Cut, Text
 from megaflow.dashboard.rollout.diff import diff_of
-from megaflow.dashboard.rollout.kin import kin
-from megaflow.dashboard.rollout.lanes import lanes
-from megaflow.dashboard.rollout.reading import Account, Reading, fetch, read
+from megaflow.dashboard.rollout.reader import Account, Reading, fetch, read
+from megaflow.dashboard.rollout.related import kin
+from megaflow.dashboard.rollout.timeline_chart import lanes
 from megaflow.domain.rollout.spending import spent_by
 from megaflow.projections.costs import own_cost
 from megaflow.projections.index import Entry

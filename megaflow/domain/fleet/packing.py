@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from megaflow.consumers.environment.machine import MOST_SANDBOXES
-from megaflow.domain.fleet.books import Books
+from megaflow.domain.fleet.state import Books
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from megaflow.domain.fleet.books import REFUSAL_PAUSE, Books, Rental
 from megaflow.domain.fleet.packing import Market, PlannedVacancy
+from megaflow.domain.fleet.state import REFUSAL_PAUSE, Books, Rental
 from megaflow.domain.scheduling.ledger import NOTHING, Entry, Ledger
 from megaflow.domain.scheduling.placement import suits, waiting
 from megaflow.infra.clouds import MAX_AMOUNT

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.moves import Exchange
-from megaflow.domain.rollout.questions import Json, text_of
+from megaflow.domain.rollout.prompts import Json, text_of
 from megaflow.domain.rollout.state import Rollout, Stretch
 from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.models import ToolCall

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.ledger import Entry, Ledger, Slot
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.machines import Mode, Size

@@ -4,9 +4,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import suits
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.schemas import events as e
 from megaflow.schemas.rollouts import Request
 

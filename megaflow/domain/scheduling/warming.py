@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import Vacancy, suits, vacancies
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Size
 from megaflow.schemas.rollouts import Request

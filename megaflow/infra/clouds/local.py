@@ -16,7 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megaflow.infra.clouds import OutOfStock, keeper
+from megaflow.infra.clouds import OutOfStock, local_instance
 from megaflow.schemas.base import Data
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.machines import Instance, Order
@@ -60,7 +60,7 @@ class LocalCloud:
 
     async def extend(self, instances: Sequence[str], release_at: float) -> None:
         for record in self._records_of(instances):
-            if keeper.release_time(record) > time.time():
+            if local_instance.release_time(record) > time.time():
                 _set_release_time(record, release_at)
 
     async def release(self, instances: Sequence[str]) -> None:
@@ -69,9 +69,9 @@ class LocalCloud:
         for record in records:
             _set_release_time(record, 0)
         with suppress(TimeoutError):
-            async with asyncio.timeout(2 * keeper.GRACE):
+            async with asyncio.timeout(2 * local_instance.GRACE):
                 while records := [record for record in records if _is_kept(record)]:
-                    await asyncio.sleep(keeper.INTERVAL)
+                    await asyncio.sleep(local_instance.INTERVAL)
 
     async def report(self, figures: Mapping[str, float]) -> None:
         """It has no monitoring of its own."""
@@ -95,7 +95,7 @@ class LocalCloud:
     def _existing(self) -> list[tuple[Instance, Record]]:
         found = []
         for path in sorted(self._records.iterdir()):
-            release_at, is_kept = keeper.release_time(path), _is_kept(path)
+            release_at, is_kept = local_instance.release_time(path), _is_kept(path)
             if release_at > time.time():
                 with suppress(FileNotFoundError):
                     it = Record.model_validate_json(path.read_bytes())
@@ -149,7 +149,7 @@ class LocalCloud:
             _set_release_time(draft, record.order.release_at)
             draft.rename(path)
             subprocess.run(
-                [sys.executable, "-I", "-S", keeper.__file__, path, *self._command],
+                [sys.executable, "-I", "-S", local_instance.__file__, path, *self._command],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

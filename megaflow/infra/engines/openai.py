@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from megaflow.infra.engines import ModelError
 from megaflow.infra.engines.finish_reasons import finish_reason, known_reason
-from megaflow.infra.engines.link import Link, Shape, parse
+from megaflow.infra.engines.http_client import Link, Shape, parse
 from megaflow.infra.engines.prompts import Json, options_of, parts_of, pick, signed_thinking
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.rollouts import Cause

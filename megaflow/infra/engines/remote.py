@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from megaflow.infra.apis.calls import read_answer
 from megaflow.infra.engines import ModelError, Unreachable
-from megaflow.infra.engines.link import MAX_REPLY_BYTES
+from megaflow.infra.engines.http_client import MAX_REPLY_BYTES
 from megaflow.infra.engines.redaction import public_url, redact
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.models import Answer, Call

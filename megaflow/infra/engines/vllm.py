@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import AliasPath, BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
-from megaflow.infra.engines.link import Link, parse
+from megaflow.infra.engines.http_client import Link, parse
 from megaflow.infra.engines.openai import Choice, Completion, Message, body_of, complete, reply_of
 from megaflow.infra.tensors import add_tied_head
 from megaflow.schemas.errors import BadInput

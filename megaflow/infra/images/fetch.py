@@ -17,12 +17,12 @@ from docker.errors import NotFound
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.images import base_images
-from megaflow.infra.images.claims import OpenBlobs, claiming
+from megaflow.infra.images.build_lock import OpenBlobs, claiming
+from megaflow.infra.images.cache import Shelf
+from megaflow.infra.images.cache_index import Lease, short
 from megaflow.infra.images.names import pinned
-from megaflow.infra.images.record import Lease, short
-from megaflow.infra.images.shelf import Shelf
+from megaflow.infra.images.pull_queue import Ticket, Turns
 from megaflow.infra.images.transfers import Transfer, Transfers
-from megaflow.infra.images.turns import Ticket, Turns
 from megaflow.infra.sandboxes import ImageUnavailable, Pack
 from megaflow.infra.spool import Content, reader
 from megaflow.schemas.files import Files

@@ -11,14 +11,14 @@ from typing import Any, Self
 import structlog
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
-from megaflow.infra.images.claims import OpenBlobs
+from megaflow.infra.images.build_lock import OpenBlobs
+from megaflow.infra.images.cache import Shelf
+from megaflow.infra.images.cache_index import disk_of
 from megaflow.infra.images.fetch import Dock, Image
-from megaflow.infra.images.images import Images
 from megaflow.infra.images.logins import Logins
-from megaflow.infra.images.record import disk_of
-from megaflow.infra.images.shelf import Shelf
+from megaflow.infra.images.provider import Images
+from megaflow.infra.images.pull_queue import Turns
 from megaflow.infra.images.transfers import Transfers
-from megaflow.infra.images.turns import Turns
 from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, SandboxLost, helper_image
 from megaflow.infra.sandboxes.container import SandboxContainer, remove_container
 from megaflow.infra.sandboxes.docker_sandbox import RESOLV_CONF, DockerSandbox, Engine

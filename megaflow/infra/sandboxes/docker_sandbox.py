@@ -11,7 +11,7 @@ from docker.errors import APIError
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.images.fetch import Image
-from megaflow.infra.images.images import Images
+from megaflow.infra.images.provider import Images
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked, Shell
 from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
 from megaflow.infra.sandboxes.container import Container, SandboxContainer

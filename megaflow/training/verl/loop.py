@@ -6,9 +6,9 @@ import ray
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 
+from megaflow.training.verl.bridge import Liaison
 from megaflow.training.verl.config import read_options, read_policy
 from megaflow.training.verl.data_file import LOOP
-from megaflow.training.verl.liaison import Liaison
 
 ON_THE_HEAD = {"node:__internal_head__": 0.001}
 """Gateways are given one address, and that node's is the one known beforehand."""

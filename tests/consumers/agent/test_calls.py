@@ -1,7 +1,7 @@
 import pytest
 
-from megaflow.consumers.agent import calls
-from megaflow.domain.rollout.questions import Question, question
+from megaflow.consumers.agent import model_calls
+from megaflow.domain.rollout.prompts import Question, question
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Prompt
@@ -21,7 +21,7 @@ UNAVAILABLE, UNAUTHORIZED = Cause.MODEL_UNAVAILABLE, Cause.MODEL_UNAUTHORIZED
     [
         ([], [], None, 0),
         ([503, 503], [UNAVAILABLE] * 2, None, 0),
-        ([503] * 5, [UNAVAILABLE] * calls.FEWEST_TRIES, UNAVAILABLE, 0),
+        ([503] * 5, [UNAVAILABLE] * model_calls.FEWEST_TRIES, UNAVAILABLE, 0),
         ([400], [Cause.MODEL_REJECTED], Cause.MODEL_REJECTED, 0),
         ([401, 401], [UNAUTHORIZED] * 2, None, 1),
     ],
@@ -29,14 +29,14 @@ UNAVAILABLE, UNAUTHORIZED = Cause.MODEL_UNAVAILABLE, Cause.MODEL_UNAUTHORIZED
 async def test_each_failed_try_is_told_once_and_a_wrong_key_pauses_the_run_once(
     tmp_path, model, monkeypatch, statuses, faults, ending, pauses
 ):
-    monkeypatch.setattr(calls, "MISCONFIGURED_WAIT", 0)
+    monkeypatch.setattr(model_calls, "MISCONFIGURED_WAIT", 0)
     refusals = [refusal(status, "No") for status in statuses]
     model.script = lambda _: refusals.pop(0) if refusals else {"content": "Done."}
     asked = Question(Prompt(messages=[{"role": "user", "content": "Hi"}]))
     told = []
 
     async with Service(tmp_path, [model], engine="openai") as service:
-        caller = calls.Caller(await service.gateway(), service.stream, patience=0)
+        caller = model_calls.Caller(await service.gateway(), service.stream, patience=0)
         caller.witness = lambda _, fault: told.append(fault.cause)
         answer = await caller.call(request(model="policy"), asked, [], e.ModelRequested(attempt=0, step=1))
         assert len(await service.events(e.RunPaused, SLOTS)) == pauses
@@ -53,7 +53,7 @@ DETAILS = {"reasoning_details": [{"type": "reasoning.encrypted", "data": "sealed
 
 async def answered(story, service):
     """The story's next call, through a real gateway."""
-    rollout, caller = story.rollout, calls.Caller(await service.gateway(), service.stream, patience=0)
+    rollout, caller = story.rollout, model_calls.Caller(await service.gateway(), service.stream, patience=0)
     assert story.hear(await caller.call(rollout.request, question(rollout), rollout.steps, story.plan().ask))
     return story.echo()
 
@@ -129,7 +129,7 @@ async def test_a_programs_refused_call_is_graded_only_if_the_server_takes_honest
     async with Service(tmp_path, [model], engine="openai") as service:
         for step in range(1, answered_calls + 1):
             (await answered(story, service)).called(turn("ok"), parent=step, kept=2 * step - 1)
-        rollout, caller = story.rollout, calls.Caller(await service.gateway(), service.stream, patience=0)
+        rollout, caller = story.rollout, model_calls.Caller(await service.gateway(), service.stream, patience=0)
         answer = await caller.call(rollout.request, question(rollout), rollout.steps, story.plan().ask)
 
     assert (getattr(answer, "cause", None), statuses) == (wanted, [])

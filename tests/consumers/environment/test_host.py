@@ -4,10 +4,10 @@ from contextlib import aclosing
 
 import pytest
 
-from megaflow.consumers.environment import spares
+from megaflow.consumers.environment import warm_pool
 from megaflow.consumers.environment.host import Host
+from megaflow.consumers.environment.hosted_sandbox import Premises
 from megaflow.consumers.environment.machine import Machine
-from megaflow.consumers.environment.tenancy import Premises
 from megaflow.infra.sandboxes import SandboxLost
 from megaflow.infra.sandboxes.local import LocalRuntime
 from megaflow.infra.scaffolds.kits import Kits
@@ -202,7 +202,7 @@ async def opens_cold(worker):
 @pytest.fixture
 def patient(monkeypatch):
     """A loaded machine must not make a sound sandbox look dead."""
-    monkeypatch.setattr(spares, "PROBE_SECONDS", 60)
+    monkeypatch.setattr(warm_pool, "PROBE_SECONDS", 60)
 
 
 async def test_a_warm_sandbox_is_adopted_and_only_then_set_up(worker, patient):

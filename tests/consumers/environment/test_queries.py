@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow.consumers.environment.queries import LEFT_OUT, Queries
-from megaflow.domain.rollout.questions import _of_program
+from megaflow.domain.rollout.prompts import _of_program
 from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.models import Prompt, Sampling
 

@@ -10,7 +10,7 @@ from megaflow.bus import Message
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.producers.batches import Batch
-from megaflow.producers.names import claim_name
+from megaflow.producers.run_names import claim_name
 from megaflow.producers.runs import Run, requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megaflow.consumers.environment import repositories
-from megaflow.consumers.environment.repositories import trees, trials
+from megaflow.consumers.environment.repositories import suite_runs, working_tree
 from megaflow.consumers.environment.repositories.hardening import UNCHECKED
 from megaflow.consumers.environment.repositories.suites import grade_patch
 from megaflow.schemas import events as e
@@ -286,7 +286,9 @@ async def test_a_log_of_import_errors_alone_gives_no_reward_though_no_test_passe
 @pytest.mark.parametrize("has_patch", [True, False])
 async def test_a_right_patch_whose_context_is_off_gets_1(grade, grading, has_patch, monkeypatch):
     if not has_patch:
-        monkeypatch.setattr(trees, "_FUNCTIONS", trees._FUNCTIONS.replace("type patch", "type no-such-program"))
+        monkeypatch.setattr(
+            working_tree, "_FUNCTIONS", working_tree._FUNCTIONS.replace("type patch", "type no-such-program")
+        )
     patch = b"""--- a/shop/__init__.py\n+++ b/shop/__init__.py\n@@ -1,3 +1,3 @@
  def total(prices):\n-    return max(prices)\n+    return sum(prices)\n def misremembered():"""
 
@@ -391,7 +393,7 @@ async def test_a_patch_that_could_not_be_taken_gets_0(grade):
     ],
 )
 async def test_a_run_that_says_nothing_of_the_tests_gives_no_reward(grade, monkeypatch, script, timeout, problem):
-    monkeypatch.setattr(trials, "MAX_LOG_BYTES", 100_000)
+    monkeypatch.setattr(suite_runs, "MAX_LOG_BYTES", 100_000)
 
     finished = await grade(b"", "official", script, timeout=timeout)
 

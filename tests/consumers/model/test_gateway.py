@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from megaflow.consumers.model.gateway import cost
-from megaflow.consumers.model.labels import Label
-from megaflow.consumers.model.rates import Timetable, set_rate
+from megaflow.consumers.model.rate_limits import Timetable, set_rate
+from megaflow.consumers.model.weight_labels import Label
 from megaflow.infra.engines import ModelError
 from megaflow.infra.engines.server.sampler import SamplerError
 from megaflow.schemas import events as e

@@ -8,7 +8,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from megaflow.bus import Message
-from megaflow.domain.tokens.lineage import Lineage, announce
+from megaflow.domain.tokens.weight_history import Lineage, announce
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e
 from megaflow.schemas.settings import S3Settings

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from megaflow.domain.fleet.books import Books
+from megaflow.domain.fleet.state import Books
 from megaflow.schemas import events as e
 from tests.consumers.environment.fleet.bench import LARGE, SMALL, Bench
 

@@ -1,6 +1,6 @@
 """Playing the other workers to one rollout's fold, an event at a time."""
 
-from megaflow.domain.rollout.rollout import apply, decide, start
+from megaflow.domain.rollout.fold import apply, decide, start
 from megaflow.schemas import events as e
 from megaflow.schemas.topics import ROLLOUTS
 from tests import builders

@@ -1,6 +1,6 @@
 """The fold of a rollout whose agent is a program in the sandbox."""
 
-from megaflow.domain.rollout.questions import question
+from megaflow.domain.rollout.prompts import question
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas.programs import Exit, Query

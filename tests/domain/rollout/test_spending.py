@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from megaflow.domain.rollout.rollout import apply
+from megaflow.domain.rollout.fold import apply
 from megaflow.domain.rollout.spending import charge, spent_by
 from megaflow.domain.rollout.steps import with_new_ids
 from megaflow.domain.rollout.trajectory import result_of
-from megaflow.producers import offshoots
+from megaflow.producers import forks
 from megaflow.schemas import events as e
 from megaflow.schemas.models import ToolCall, Usage
 from megaflow.schemas.rollouts import Cause, Spent, Stay
@@ -74,16 +74,16 @@ def test_a_discarded_attempt_and_its_late_answer_are_paid_for_once():
 
 def test_steps_that_a_fork_a_retry_or_a_regrade_copied_are_not_paid_for_again():
     parent = Story().opened().replied(paid(1, "true")).executed()
-    fork = offshoots.forks(parent.rollout, 1, 1, "fork", {})[0]
+    fork = forks.forks(parent.rollout, 1, 1, "fork", {})[0]
     parent.hear(e.RolloutFailed(cause=Cause.MODEL_UNAVAILABLE))
-    retry = offshoots.retry(builders.request(), parent.rollout)
+    retry = forks.retry(builders.request(), parent.rollout)
 
     for request in (fork, retry):
         child = Story(origin=request.origin).opened().executed().replied(paid(2)).verified(1)
         result = result_of(child.rollout, "", b"")
         assert (result.cost, result.spent.token_cost, charge(child.rollout)) == (3, 2, 2)
 
-    regrade = Story(origin=offshoots.stopped(child.rollout, builders.task())).opened().executed().verified(1)
+    regrade = Story(origin=forks.stopped(child.rollout, builders.task())).opened().executed().verified(1)
     assert (result_of(regrade.rollout, "", b"").cost, charge(regrade.rollout)) == (3, 0)
 
 

@@ -1,6 +1,6 @@
 """What a rollout makes of a verifier's run that gave no reward."""
 
-from megaflow.domain.rollout.rollout import apply
+from megaflow.domain.rollout.fold import apply
 from megaflow.schemas import events as e
 from megaflow.schemas.repositories import Repository, Suite
 from megaflow.schemas.tasks import Solution, Task, Verifier

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow.domain.fleet.packing import PlannedVacancy
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import place
 from megaflow.domain.scheduling.prefetch import AHEAD, Prefetcher
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.schemas import events as e
 from megaflow.schemas.fleet_settings import HostSettings
 from megaflow.schemas.machines import Size

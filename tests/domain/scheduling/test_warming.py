@@ -1,5 +1,5 @@
+from megaflow.domain.scheduling.image_locality import Stocks
 from megaflow.domain.scheduling.placement import place
-from megaflow.domain.scheduling.stocks import Stocks
 from megaflow.domain.scheduling.warming import KEPT_SECONDS, RENEW_SECONDS, Warmer
 from megaflow.schemas import events as e
 from tests.builders import request, task

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from megaflow.infra.apis.front import front, listening
+from megaflow.infra.apis.server import front, listening
 from megaflow.schemas.models import Answer, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.tokens import Tokens
 from megaflow.schemas.weights import Weights
@@ -65,7 +65,7 @@ class Scripted:
 
     def hold(self, monkeypatch):
         """Keep calls waiting, with keep-alives that come at once."""
-        monkeypatch.setattr("megaflow.infra.apis.front.KEEP_ALIVE_SECONDS", 0.01)
+        monkeypatch.setattr("megaflow.infra.apis.server.KEEP_ALIVE_SECONDS", 0.01)
         self.may_answer.clear()
 
 

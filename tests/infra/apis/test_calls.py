@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
-from megaflow.infra.apis.front import listening
+from megaflow.infra.apis.server import listening
 from megaflow.infra.engines import ModelError, Unreachable
 from megaflow.infra.engines.remote import RemoteGateway
 from megaflow.schemas.models import Answer, Call, Context, Prompt, Sampling

@@ -3,7 +3,7 @@
 import aiohttp
 import pytest
 
-from megaflow.infra.engines.link import Link
+from megaflow.infra.engines.http_client import Link
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from aiohttp import web
 from structlog.testing import capture_logs
 
 from megaflow.infra.blobs.folder import FolderBlobs
-from megaflow.infra.images import claims
-from megaflow.infra.images.claims import claiming
+from megaflow.infra.images import build_lock
+from megaflow.infra.images.build_lock import claiming
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
 from tests.infra.sandboxes.rig import pack, say, unique, use
@@ -18,7 +18,7 @@ from tests.services.docker import DockerEngine
 
 @pytest.fixture
 def blobs(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(build_lock, "BEAT_SECONDS", 0.1)
     return partial(FolderBlobs, tmp_path / "blobs")
 
 
@@ -79,7 +79,7 @@ async def test_of_many_hosts_one_goes_first_and_the_rest_follow_its_end(blobs):
 
 
 async def test_one_host_takes_over_from_a_builder_that_died(blobs, monkeypatch):
-    monkeypatch.setattr(claims, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(build_lock, "SILENCE_SECONDS", 3)
     await blobs().put("builds/image/dead", b"building 7")
     found = []
 

@@ -16,8 +16,8 @@ from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Stream
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.roster import SILENT, Roster
-from megaflow.domain.fleet.books import REFUSAL_PAUSE, Books
 from megaflow.domain.fleet.planning import Plan, Planner
+from megaflow.domain.fleet.state import REFUSAL_PAUSE, Books
 from megaflow.domain.scheduling.ledger import Entry, Ledger
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.clouds import MAX_AMOUNT, Cloud, OutOfStock, Throttled

@@ -3,7 +3,7 @@
 import shlex
 
 from megaflow.consumers.environment.artifacts import TooLarge
-from megaflow.consumers.environment.repositories.trees import Tree, complaint
+from megaflow.consumers.environment.repositories.working_tree import Tree, complaint
 from megaflow.infra.sandboxes import ImageUnavailable, Sandbox, SandboxWrecked
 from megaflow.infra.spool import Spool
 from megaflow.schemas.repositories import Grading, Repository

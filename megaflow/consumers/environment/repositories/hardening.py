@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 
 from megaflow.consumers.environment.repositories import patching
-from megaflow.consumers.environment.repositories.trees import Tree
-from megaflow.consumers.environment.repositories.trials import Trials
+from megaflow.consumers.environment.repositories.suite_runs import Trials
+from megaflow.consumers.environment.repositories.working_tree import Tree
 from megaflow.domain.grading import verdicts
 from megaflow.domain.grading.canaries import Canaries
 from megaflow.domain.grading.testlogs import Statuses

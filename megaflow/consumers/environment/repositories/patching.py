@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from megaflow.consumers.environment.repositories.trees import INBOX, TIMEOUT, Tree, complaint
+from megaflow.consumers.environment.repositories.working_tree import INBOX, TIMEOUT, Tree, complaint
 from megaflow.domain.grading.build_files import without_test_changes
-from megaflow.domain.grading.protection import Protection
+from megaflow.domain.grading.protected_files import Protection
 from megaflow.domain.grading.verdicts import some
 from megaflow.infra.sandboxes import Capture, ImageUnavailable, Pack
 from megaflow.infra.spool import Content

@@ -6,8 +6,8 @@ from functools import partial
 from megaflow.consumers.environment.grading import grade, lack_of_network
 from megaflow.consumers.environment.repositories import patching
 from megaflow.consumers.environment.repositories.hardening import Checks
-from megaflow.consumers.environment.repositories.trees import Tree
-from megaflow.consumers.environment.repositories.trials import MAX_LOG_BYTES, Trial, Trials
+from megaflow.consumers.environment.repositories.suite_runs import MAX_LOG_BYTES, Trial, Trials
+from megaflow.consumers.environment.repositories.working_tree import Tree
 from megaflow.domain.grading import verdicts
 from megaflow.domain.grading.testlogs import Statuses
 from megaflow.infra.sandboxes import Pack, Sandbox

@@ -22,7 +22,7 @@ async def serve(model: str, host: str, port: int, key: str | None, arguments: Se
     if not (find_spec("torch") and find_spec("transformers")):
         raise BadInput(f"this engine needs torch: {to_install('transformers')}")
     from megaflow.infra.engines.server.batcher import Batcher
-    from megaflow.infra.engines.server.network import Network
+    from megaflow.infra.engines.server.model import Network
 
     template = await asyncio.to_thread(Template.load, model, flags.chat_template)
     network = await asyncio.to_thread(Network.load, model, flags.dtype, template.end_id)

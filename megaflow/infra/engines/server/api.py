@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from megaflow.infra.engines.server import bodies
-from megaflow.infra.engines.server.gate import Gate
+from megaflow.infra.engines.server.pause import Gate
 from megaflow.infra.engines.server.sampler import Job, Output, Sampler, SamplerError
 from megaflow.infra.templates import Template
 from megaflow.schemas.errors import BadInput, explain

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megaflow.infra.engines.server.network import Network
+from megaflow.infra.engines.server.model import Network
 from megaflow.infra.engines.server.sampler import Job, Output, SamplerError
 
 PREFILL_TOKENS = 256

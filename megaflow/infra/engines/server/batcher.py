@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import structlog
 
 from megaflow.infra.engines.server.batch import Batch, Row, settle
-from megaflow.infra.engines.server.network import Network
+from megaflow.infra.engines.server.model import Network
 from megaflow.infra.engines.server.sampler import Job, Output, SamplerError
 from megaflow.infra.templates.template import cause_of
 from megaflow.schemas.errors import BadInput

@@ -2,8 +2,8 @@
 
 from itertools import count
 
-from megaflow.domain.fleet.books import Books
 from megaflow.domain.fleet.planning import Planner
+from megaflow.domain.fleet.state import Books
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import place
 from megaflow.schemas import events as e

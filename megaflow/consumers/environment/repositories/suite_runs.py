@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from megaflow.consumers.environment.artifacts import UNREADABLE
-from megaflow.consumers.environment.repositories.trees import INBOX, MAX_OUTPUT_BYTES, Tree
+from megaflow.consumers.environment.repositories.working_tree import INBOX, MAX_OUTPUT_BYTES, Tree
 from megaflow.domain.grading.canaries import SUFFIXES
 from megaflow.domain.grading.verdicts import text_of
 from megaflow.schemas.actions import Outcome

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from megaflow.bus import Span
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
-from megaflow.domain.rollout.rollout import apply, begin_from, start
+from megaflow.domain.rollout.fold import apply, begin_from, start
 from megaflow.domain.rollout.state import Rollout
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.events import TrajectoryStored

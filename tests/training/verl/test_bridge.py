@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from megaflow import BadInput, MegaFlowError, load_tasks, write_verl_tasks
-from megaflow.infra.apis.front import listening
+from megaflow.infra.apis.server import listening
 from megaflow.infra.engines import ModelError
-from megaflow.infra.engines.link import Link
+from megaflow.infra.engines.http_client import Link
 from megaflow.infra.engines.vllm import VllmEngine
 from megaflow.schemas.models import Sampling
+from megaflow.training.verl.bridge import Liaison, NoRollout
 from megaflow.training.verl.config import Policy, read_options
 from megaflow.training.verl.engine import VerlEngine
-from megaflow.training.verl.liaison import Liaison, NoRollout
 from tests.builders import write_task
 from tests.services import free_port
 from tests.services.fakes.verl_engine import ScriptedServer, sampled_in
@@ -121,7 +121,7 @@ async def test_a_rollout_ends_graded_at_verls_response_length(open_liaison, serv
 
 
 async def test_a_task_too_long_for_verl_is_left_out_until_too_many_are(open_liaison, servers, monkeypatch):
-    monkeypatch.setattr("megaflow.training.verl.liaison.MAX_MISSES", 2)
+    monkeypatch.setattr("megaflow.training.verl.bridge.MAX_MISSES", 2)
     liaison = open_liaison(lengths=(10, 10))
     for _ in range(2):
         with pytest.raises(NoRollout, match="'plain' stopped before it sampled a token, with context_overflow"):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import structlog
 
 from megaflow.consumers.cancelling import cancel_and_forget
+from megaflow.consumers.environment.hosted_sandbox import Berth, Premises, open_berth, size_of
 from megaflow.consumers.environment.machine import Machine
-from megaflow.consumers.environment.tenancy import Berth, Premises, open_berth, size_of
 from megaflow.infra.scaffolds import scaffold
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import MegaFlowError

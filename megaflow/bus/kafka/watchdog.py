@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 from megaflow.bus.kafka.address import Address
-from megaflow.bus.kafka.greeting import discover
+from megaflow.bus.kafka.connection_check import discover
 from megaflow.schemas.errors import MegaFlowError
 
 STALLED_SECONDS = 1.5

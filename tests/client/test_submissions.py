@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow import BadInput
-from megaflow.client.lots import Cursor, Lots
+from megaflow.client.submissions import Cursor, Lots
 from megaflow.infra.blobs.folder import FolderBlobs
 
 

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from megaflow.client.lifeline import as_ours
+from megaflow.client.background_tasks import as_ours
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.settings import Settings
 

@@ -5,7 +5,7 @@ import json
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.recall import Offsets
+from megaflow.projections.stored_rollouts import Offsets
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput
 from megaflow.wiring.deployment import Deployment

@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from megaflow.infra.apis.front import front, listening
+from megaflow.infra.apis.server import front, listening
 from megaflow.schemas.errors import BadInput
 from tests.infra.apis.rig import HI, SAMPLING, TOKEN, Scripted, serving
 

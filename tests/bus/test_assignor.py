@@ -6,7 +6,7 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 
 from megaflow.bus import Topic
 from megaflow.bus.kafka import KafkaBus, group
-from megaflow.bus.kafka.dealer import Dealer, Hand, deal
+from megaflow.bus.kafka.assignor import Dealer, Hand, deal
 from megaflow.schemas.settings import KafkaSettings
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megaflow.domain.grading.protection import Protection
+from megaflow.domain.grading.protected_files import Protection
 from megaflow.schemas.repositories import Repository
 
 START = ["setup.py", "src/shop/__init__.py", "src/shop/data/prices.csv", "tools/build.py", "checks/unit/cart.py"]

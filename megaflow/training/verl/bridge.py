@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import megaflow
 from megaflow.client.groups import Rollout, TrainingSample
-from megaflow.infra.apis.front import listening
+from megaflow.infra.apis.server import listening
 from megaflow.producers.batches import new_name
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.training.verl.config import Options, Policy

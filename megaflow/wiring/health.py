@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from megaflow.bus.stream import Stream
 from megaflow.projections import metrics_gauges as gauges
-from megaflow.projections.folds import DeadLetters
+from megaflow.projections.deployment_state import DeadLetters
 from megaflow.projections.metrics import MAX_MODELS, Counters, Names
 from megaflow.projections.metrics_gauges import MAX_QUEUES, Reading
 from megaflow.schemas import topics

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from megaflow.consumers.model import pace
-from megaflow.consumers.model.pace import Pace
+from megaflow.consumers.model import stalls
+from megaflow.consumers.model.stalls import Pace
 from tests.builders import reply
 from tests.consumers.model.service import Service, call
 
@@ -32,8 +32,8 @@ async def test_a_servers_stall_is_not_the_agents_time(tmp_path, model, monkeypat
         await asyncio.sleep(1)
         return {"content": "Done."}
 
-    monkeypatch.setattr(pace, "SHORTEST_STALL", 0)
-    monkeypatch.setattr(pace, "FIRST_PACE", 0.001)
+    monkeypatch.setattr(stalls, "SHORTEST_STALL", 0)
+    monkeypatch.setattr(stalls, "FIRST_PACE", 0.001)
     model.script = slowly
     async with Service(tmp_path, [model], engine="openai") as service:
         answer = await (await service.gateway()).answer(call())
@@ -42,7 +42,7 @@ async def test_a_servers_stall_is_not_the_agents_time(tmp_path, model, monkeypat
 
 
 async def test_a_freeze_in_the_middle_of_a_call_is_not_the_agents_time(tmp_path, model, monkeypatch):
-    monkeypatch.setattr(pace, "SHORTEST_STALL", float("inf"))
+    monkeypatch.setattr(stalls, "SHORTEST_STALL", float("inf"))
     loop = asyncio.get_running_loop()
     model.script = lambda _: loop.call_soon_threadsafe(time.sleep, 1.5) and {"content": "Done."}
     async with Service(tmp_path, [model], engine="openai") as service:

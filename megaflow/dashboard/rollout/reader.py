@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from megaflow.bus.stream import Delivery
 from megaflow.dashboard.rollout.conversation import Text, conversation
 from megaflow.dashboard.rollout.history import History, version
-from megaflow.domain.rollout.rollout import start
+from megaflow.domain.rollout.fold import start
 from megaflow.domain.rollout.state import NO_SLOT, Rollout
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.infra.blobs import Blobs

@@ -1,5 +1,5 @@
 from megaflow.bus import Record
-from megaflow.projections.folds import Folds
+from megaflow.projections.deployment_state import Folds
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.settings import Settings

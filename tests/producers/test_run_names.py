@@ -3,7 +3,7 @@
 import pytest
 
 from megaflow.cli.lookup import find_rollout
-from megaflow.producers.names import beginning, claim_name
+from megaflow.producers.run_names import beginning, claim_name
 from megaflow.producers.runs import requests_of, send_requests
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

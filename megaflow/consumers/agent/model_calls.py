@@ -8,7 +8,7 @@ import structlog
 import tenacity
 
 from megaflow.bus.stream import Stream
-from megaflow.domain.rollout.questions import Question, program_question
+from megaflow.domain.rollout.prompts import Question, program_question
 from megaflow.domain.rollout.steps import Step, calls_of, with_new_ids
 from megaflow.domain.tokens.sequences import as_delta, sequence
 from megaflow.infra.engines import ModelError, Models

@@ -1,4 +1,4 @@
-from megaflow.domain.fleet.books import LIST_LAG
+from megaflow.domain.fleet.state import LIST_LAG
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Instance, Offer
 from tests.consumers.environment.fleet.bench import Bench

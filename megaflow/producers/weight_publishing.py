@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.bus.stream import Stream
-from megaflow.domain.tokens.lineage import Lineage, Lineages, letter_of
+from megaflow.domain.tokens.weight_history import Lineage, Lineages, letter_of
 from megaflow.projections.status import workers
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, explain

@@ -12,9 +12,9 @@ from docker.errors import DockerException
 from docker.utils import parse_repository_tag
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, cause
+from megaflow.infra.images.cache_index import short
 from megaflow.infra.images.fetch import Dock, Fetch, Image
 from megaflow.infra.images.names import mirrored
-from megaflow.infra.images.record import short
 from megaflow.infra.images.snapshots import snapshot
 from megaflow.infra.images.transfers import UNREACHABLE_TRIES, Transfer
 from megaflow.infra.sandboxes import PUSH_SECONDS, ImageUnavailable, Pack, SandboxLost

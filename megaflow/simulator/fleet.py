@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from megaflow.consumers.environment.machine import MOST_SANDBOXES
-from megaflow.domain.fleet.books import Books
 from megaflow.domain.fleet.planning import SETTLING, Planner
+from megaflow.domain.fleet.state import Books
 from megaflow.domain.scheduling.ledger import Entry
 from megaflow.infra.clouds.simulated import SimulatedCloud
 from megaflow.schemas import events as e

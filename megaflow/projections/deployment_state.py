@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from megaflow.bus import Span
 from megaflow.bus.stream import Stream
 from megaflow.consumers.environment.snapshots import Snapshots
-from megaflow.domain.fleet.books import Books
+from megaflow.domain.fleet.state import Books
 from megaflow.domain.scheduling.ledger import Ledger
-from megaflow.domain.tokens.lineage import Lineage
+from megaflow.domain.tokens.weight_history import Lineage
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

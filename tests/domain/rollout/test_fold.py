@@ -1,6 +1,6 @@
 import pytest
 
-from megaflow.domain.rollout.rollout import FIRST_RESEND, GRACE, MAX_ATTEMPTS, OTHER_TRIES
+from megaflow.domain.rollout.fold import FIRST_RESEND, GRACE, MAX_ATTEMPTS, OTHER_TRIES
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
 from megaflow.infra.sandboxes import MAX_STRETCH, PUSH_SECONDS
 from megaflow.schemas import events as e

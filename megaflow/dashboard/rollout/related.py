@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megaflow.dashboard.logs import Logs
+from megaflow.dashboard.monitors import Logs
 from megaflow.projections.index import Entry
 from megaflow.projections.monitor import Monitor
 from megaflow.schemas.rollouts import PREDICTION, Origin

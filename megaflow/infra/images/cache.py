@@ -12,10 +12,10 @@ import structlog
 from docker.errors import APIError, NotFound
 
 from megaflow.infra.docker_api import cause
+from megaflow.infra.images.cache_index import Entry, Record, disk_of, folder_for, short
 from megaflow.infra.images.eviction import Held, victims, weight
 from megaflow.infra.images.layers import layer_ids, measure
 from megaflow.infra.images.names import as_tag, repository_of
-from megaflow.infra.images.record import Entry, Record, disk_of, folder_for, short
 
 log = structlog.get_logger()
 

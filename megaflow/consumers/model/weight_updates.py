@@ -11,13 +11,13 @@ import structlog
 
 from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Stream
-from megaflow.consumers.model.copies import Copies, folder_of
+from megaflow.consumers.model.checkpoint_copies import Copies, folder_of
 from megaflow.consumers.model.gateway import Gateway
-from megaflow.consumers.model.labels import Label
 from megaflow.consumers.model.loading import load
 from megaflow.consumers.model.pool import POLL
 from megaflow.consumers.model.replicas import Replica
-from megaflow.domain.tokens.lineage import announce
+from megaflow.consumers.model.weight_labels import Label
+from megaflow.domain.tokens.weight_history import announce
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from megaflow.dashboard import charts
-from megaflow.dashboard.logs import RECENT_MINUTES, Health, Summary
+from megaflow.dashboard.monitors import RECENT_MINUTES, Health, Summary
 from megaflow.projections.index import Run
 
 RATE_MINUTES = 5

@@ -1,7 +1,7 @@
 import pytest
 
 from megaflow.domain.rollout.trajectory import trajectory_of
-from megaflow.producers.offshoots import forks, is_regradable, retry, stopped
+from megaflow.producers.forks import forks, is_regradable, retry, stopped
 from megaflow.producers.regrades import Regrade
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput

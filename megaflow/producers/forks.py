@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megaflow.domain.rollout.rollout import stop_reason
+from megaflow.domain.rollout.fold import stop_reason
 from megaflow.domain.rollout.state import Rollout
 from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
