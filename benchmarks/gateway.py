@@ -25,7 +25,7 @@ from megaflow.schemas.models import Call, Context, Prompt
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
 from megaflow.wiring.settings import configure_logs
-from megaflow.wiring.workers import hire
+from megaflow.wiring.workers import start_workers
 from tests.services import free_port
 from tests.services.cli import MegaFlow
 from tests.services.scripted_engine import model_folder
@@ -132,7 +132,7 @@ async def measure(megaflow: MegaFlow, engine: str) -> None:
 
     async with (
         connect(settings) as deployment,
-        hire(deployment, settings, ["gateway"]) as crew,
+        start_workers(deployment, settings, ["gateway"]) as crew,
         RemoteGateway([front], TOKEN) as remote,
         asyncio.TaskGroup() as tasks,
     ):

@@ -4,7 +4,7 @@ import asyncio
 
 from megaflow.schemas.settings import Settings
 from megaflow.simulator.inputs import Inputs
-from megaflow.simulator.policies import Comparison
+from megaflow.simulator.policies import PolicyComparison
 
 TASKS = 2000
 CORE_PRICE, GIGABYTE_PRICE = 0.02831, 0.004593
@@ -36,8 +36,8 @@ CHANGES = [
 ]
 
 
-async def print_row(label, inputs, settings=None, policy=Comparison.megaflow):
-    comparison = Comparison(inputs, settings or Settings(), TASKS)
+async def print_row(label, inputs, settings=None, policy=PolicyComparison.megaflow):
+    comparison = PolicyComparison(inputs, settings or Settings(), TASKS)
     ours, paper = await policy(comparison), await comparison.paper()
     rebuilds, longer = ours.evictions + ours.interruptions, ours.minutes / paper.minutes - 1
     print(
@@ -64,7 +64,7 @@ async def main():
     for change in CHANGES:
         await print_row(", ".join(f"`{name} = {value}`" for name, value in change.items()), Inputs(**change))
     for rate in (0.05, 0.2, 0.5):
-        await print_row(f"spot, {rate}", Inputs(interruptions_per_hour=rate), policy=Comparison.spot)
+        await print_row(f"spot, {rate}", Inputs(interruptions_per_hour=rate), policy=PolicyComparison.spot)
 
 
 if __name__ == "__main__":

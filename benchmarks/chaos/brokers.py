@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.chaos.plan import Plan
 from megaflow.bus.kafka.address import Address
 from megaflow.bus.kafka.cluster import Cluster
-from megaflow.bus.kafka.watchdog import Lookout
+from megaflow.bus.kafka.watchdog import BrokerWatchdog
 from megaflow.schemas.errors import Outage
 from megaflow.schemas.settings import KafkaSettings
 from tests.services.kafka import KafkaCluster
@@ -22,7 +22,7 @@ def three_brokers(plan: Plan, folder: Path) -> KafkaCluster:
 async def until_whole(kafka: KafkaCluster) -> None:
     """A second fault before every copy is in step would be two at once, which three brokers cannot ride out."""
     address = Address(kafka.url, KafkaSettings())
-    cluster = Cluster(address, Lookout(address), patience=5)
+    cluster = Cluster(address, BrokerWatchdog(address), patience=5)
     try:
         while True:
             with suppress(Outage):

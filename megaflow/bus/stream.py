@@ -46,14 +46,14 @@ class Store(Protocol):
     async def get(self, key: str) -> bytes | None: ...
 
 
-class Letter(NamedTuple):
+class OutgoingEvent(NamedTuple):
     """An event with its address."""
 
     topic: str
     key: str
     event: Event
 
-    def with_id(self, event_id: str, time: str | None = None) -> "Letter":
+    def with_id(self, event_id: str, time: str | None = None) -> "OutgoingEvent":
         """For an event that may be sent again, so that readers can tell that it is the same one."""
         return self._replace(event=replace(self.event, id=event_id, time=time or self.event.time))
 
@@ -77,10 +77,10 @@ class Stream:
         self._store = store
         self._source = source
 
-    def letter(self, topic: str, subject: str, data: Payload, key: str | None = None) -> Letter:
-        return Letter(topic, key or subject, Event.new(self._source, subject, data))
+    def letter(self, topic: str, subject: str, data: Payload, key: str | None = None) -> OutgoingEvent:
+        return OutgoingEvent(topic, key or subject, Event.new(self._source, subject, data))
 
-    async def send(self, letters: Sequence[Letter]) -> list[int]:
+    async def send(self, letters: Sequence[OutgoingEvent]) -> list[int]:
         """Return the letters' offsets once they are stored. An outage may store some twice."""
         messages = [Message(topic, key, await self._encode(event)) for topic, key, event in letters]
         return await persist(self.bus.publish, messages) if messages else []

@@ -14,8 +14,8 @@ from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import one_line, say, say_json, some, tell
 from megaflow.exports import pinning
 from megaflow.producers import task_checks
-from megaflow.producers.runs import Run
-from megaflow.producers.task_checks import Trial, Verdict
+from megaflow.producers.runs import SubmittedRun
+from megaflow.producers.task_checks import CheckedRollout, Verdict
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import digest
 from megaflow.schemas.settings import Settings, expand
@@ -37,7 +37,7 @@ async def check(
 class Verdicts(Report):
     findings = task_checks.FINDINGS
 
-    def __init__(self, run: Run, as_json: bool, tasks: Sequence[Loaded], output: Path | None) -> None:
+    def __init__(self, run: SubmittedRun, as_json: bool, tasks: Sequence[Loaded], output: Path | None) -> None:
         super().__init__(run, as_json=False)
         self._verdicts_as_json, self._tasks, self._output = as_json, tasks, output
 
@@ -80,12 +80,12 @@ class Verdicts(Report):
             return verdict.model_copy(update={"build_log": blobs.locate(key)})
         return verdict
 
-    async def _trial(self, rollout: str) -> Trial:
+    async def _trial(self, rollout: str) -> CheckedRollout:
         blobs, key = self._run.deployment.blobs, trajectory_key(self._run.name, rollout)
         stored = await persist(blobs.get, key)
         if stored is None:
             raise BadInput(f"{blobs.locate(key)} is missing: this command must share the workers' blob store")
-        return Trial.of(json.loads(stored)["extra"])
+        return CheckedRollout.of(json.loads(stored)["extra"])
 
 
 def _describe(verdict: Verdict) -> str:

@@ -8,7 +8,7 @@ from megaflow.bus.stream import Stream
 from megaflow.cli.lookup import find
 from megaflow.cli.money import dollars, whole_cost
 from megaflow.cli.terminal import print_table, say, say_json, tell
-from megaflow.projections.costs import Books, Cost, read_books
+from megaflow.projections.costs import Cost, CostRecords, read_books
 from megaflow.projections.status import workers
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import every_log
@@ -17,14 +17,14 @@ from megaflow.wiring.monitor import caught_up
 HEADINGS = ("sandbox minutes", "tokens", "instance time", "idle time", "total")
 
 
-class Line(NamedTuple):
+class CostLine(NamedTuple):
     label: str
     facts: dict[str, Any]
     cost: Cost
 
 
 async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
-    lines: list[Line] = []
+    lines: list[CostLine] = []
     notes: list[str] = []
     for log in [(await find(settings, run, runs=True)).log] if run is not None else every_log(settings):
         async with caught_up(settings, log) as monitor:
@@ -37,7 +37,7 @@ async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
         for line in lines:
             say_json(json.dumps(line.facts | line.cost.model_dump()))
     elif lines:
-        whole = [] if run or not lines[1:] else [Line("(all)", {}, Cost.sum(line.cost for line in lines))]
+        whole = [] if run or not lines[1:] else [CostLine("(all)", {}, Cost.sum(line.cost for line in lines))]
         print_table(("rollout" if run else "run", *HEADINGS), map(_row, lines + whole))
     else:
         say("no runs")
@@ -46,34 +46,34 @@ async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
     return 0
 
 
-def _of_runs(books: Books, runs: Mapping[str, Sequence[str]]) -> Iterator[Line]:
+def _of_runs(books: CostRecords, runs: Mapping[str, Sequence[str]]) -> Iterator[CostLine]:
     costs, unused = books.costs()
     for run, members in runs.items():
         yield _of_run(costs, run, members)
     if pruned := [cost for rollout, cost in costs.items() if books.results[rollout].run not in runs]:
-        yield Line("(pruned runs)", {"kind": "pruned", "rollouts": len(pruned)}, Cost.sum(pruned))
+        yield CostLine("(pruned runs)", {"kind": "pruned", "rollouts": len(pruned)}, Cost.sum(pruned))
     if unused:
         facts = {"kind": "unused", "instance_ids": sorted(unused)}
-        yield Line(f"(unused instances: {len(unused)})", facts, Cost.sum(unused.values()))
+        yield CostLine(f"(unused instances: {len(unused)})", facts, Cost.sum(unused.values()))
 
 
-def _of_rollouts(books: Books, run: str, members: Sequence[str]) -> Iterator[Line]:
+def _of_rollouts(books: CostRecords, run: str, members: Sequence[str]) -> Iterator[CostLine]:
     costs = books.costs().rollouts
     for result in (books.results[rollout] for rollout in members if rollout in costs):
         facts = {"kind": "rollout", **result.model_dump(include={"rollout_id", "run", "task", "sample", "retry"})}
-        yield Line(f"{result.rollout_id} {result.task}", facts, costs[result.rollout_id])
+        yield CostLine(f"{result.rollout_id} {result.task}", facts, costs[result.rollout_id])
     yield _of_run(costs, run, members)
 
 
-def _of_run(costs: Mapping[str, Cost], run: str, members: Sequence[str]) -> Line:
+def _of_run(costs: Mapping[str, Cost], run: str, members: Sequence[str]) -> CostLine:
     """Failures that were tried again are among its members, since they were paid for too."""
     ended = [costs[rollout] for rollout in members if rollout in costs]
     whole = Cost.sum([*ended, Cost(is_final=len(ended) == len(members))])
-    return Line(run, {"kind": "run", "run": run, "rollouts": len(ended)}, whole)
+    return CostLine(run, {"kind": "run", "run": run, "rollouts": len(ended)}, whole)
 
 
 async def _what_is_to_come(
-    stream: Stream, books: Books, runs: Mapping[str, Sequence[str]], only_theirs: bool
+    stream: Stream, books: CostRecords, runs: Mapping[str, Sequence[str]], only_theirs: bool
 ) -> list[str]:
     rollouts = {rollout for members in runs.values() for rollout in members}
     instances = {instance for instance, tenants in books.tenants.items() if not rollouts.isdisjoint(tenants)}
@@ -88,7 +88,7 @@ async def _what_is_to_come(
     return [f"{what}: {count}" for what, count in counts.items() if count]
 
 
-def _what_has_no_price(lines: list[Line]) -> Iterator[str]:
+def _what_has_no_price(lines: list[CostLine]) -> Iterator[str]:
     costs = [line.cost for line in lines]
     if any(it.tokens is None for it in costs):
         yield "a model's price is unknown: give the gateways [models.NAME.prices]"
@@ -96,7 +96,7 @@ def _what_has_no_price(lines: list[Line]) -> Iterator[str]:
         yield "a host's price is unknown: give it [host] price, or its type a price under [fleet.types]"
 
 
-def _row(line: Line) -> tuple[str, ...]:
+def _row(line: CostLine) -> tuple[str, ...]:
     cost = line.cost
     minutes = "unknown" if cost.sandbox_seconds is None else f"{cost.sandbox_seconds / 60:,.1f}"
     idle = "not final" if cost.idle is None and not cost.is_final else dollars(cost.idle)

@@ -13,7 +13,7 @@ from megaflow.bus import Record
 from megaflow.cli.lookup import Found, find, where_to_start
 from megaflow.cli.terminal import one_line, say, say_json, tell
 from megaflow.projections import event_feed
-from megaflow.projections.selection import Selection
+from megaflow.projections.selection import EventSelection
 from megaflow.projections.stored_rollouts import Offsets, onwards
 from megaflow.projections.times import ago, moment
 from megaflow.schemas import events as e
@@ -39,7 +39,9 @@ async def events(
     as_json: bool,
 ) -> int:
     now = datetime.now(UTC)
-    selection = Selection(_types(types or ()), since=_time("--since", since, now), until=_time("--until", until, now))
+    selection = EventSelection(
+        _types(types or ()), since=_time("--since", since, now), until=_time("--until", until, now)
+    )
     if selection.since and selection.until and selection.since > selection.until:
         raise BadInput(f"--since {since} is later than --until {until}")
     if found := await _target(settings, run, rollout):
@@ -92,7 +94,7 @@ async def _target(settings: Settings, run: str | None, rollout: str | None) -> F
 @dataclass
 class Printer:
     settings: Settings
-    selection: Selection
+    selection: EventSelection
     found: Found | None
     as_json: bool
     _read: dict[Path | None, event_feed.Spans] = field(default_factory=dict)

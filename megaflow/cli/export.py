@@ -12,7 +12,7 @@ from megaflow.exports import Counts, Format
 from megaflow.exports.candidates import Reason
 from megaflow.exports.destination import replacing
 from megaflow.exports.filters import Filters
-from megaflow.exports.selection import Selection
+from megaflow.exports.selection import ExportSelection
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.monitor import caught_up
@@ -38,7 +38,7 @@ async def export(
 
     async with caught_up(settings, (await find(settings, run, runs=True)).log) as monitor:
         writer = kind(monitor, run)
-        selection = Selection(writer, filters)
+        selection = ExportSelection(writer, filters)
         with replacing(output, kind.is_folder) as draft, ExitStack() as stack:
             await writer.open(draft, stack)
             await selection.write()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.producers.run_names import beginning
 from megaflow.projections.index import SHORTEST_PREFIX, near, nearest
 from megaflow.projections.monitor import Monitor
@@ -61,7 +61,7 @@ async def where_to_start(monitor: Monitor, run: str, ids: Iterable[str]) -> Offs
     return began if all(it.request_offset >= began.get((requests(it.queue), 0), 0) for it in entries) else {}
 
 
-async def find_rollout(settings: Settings, name: str) -> tuple[Found, Rollout | None]:
+async def find_rollout(settings: Settings, name: str) -> tuple[Found, RolloutState | None]:
     """With its state, if it has started."""
     found = await find(settings, name, rollouts=True)
     rollout = found.rollout or name

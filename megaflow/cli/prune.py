@@ -9,7 +9,7 @@ from pathlib import Path
 from megaflow.cli.lookup import pruned, unknown
 from megaflow.cli.terminal import say, tell
 from megaflow.consumers.model.checkpoint_copies import folder_of
-from megaflow.domain.tokens.weight_history import Lineages
+from megaflow.domain.tokens.weight_history import WeightHistories
 from megaflow.producers import pruning
 from megaflow.projections.index_file import delete_index
 from megaflow.schemas.errors import BadInput, MegaFlowError
@@ -85,7 +85,7 @@ async def _prune_log(settings: Settings, own_log: Path | None, chosen: set[str],
 
 async def _delete_weights(settings: Settings, deployment: Deployment) -> None:
     """The gateway's copy of what was last published to this log."""
-    lineages, root = Lineages(deployment.stream), settings.weights_dir or settings.home / "weights"
+    lineages, root = WeightHistories(deployment.stream), settings.weights_dir or settings.home / "weights"
     await lineages.catch_up()
     for model in lineages:
         await asyncio.to_thread(shutil.rmtree, folder_of(root, deployment.stream.bus.identity, model), True)

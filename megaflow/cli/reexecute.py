@@ -8,7 +8,7 @@ from textwrap import indent
 from megaflow.cli.terminal import one_line, say, say_json, tell
 from megaflow.consumers.environment.hosted_sandbox import occupy
 from megaflow.domain.rollout.commands import doing
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import ActionExecuted, Execute, Open
@@ -17,7 +17,7 @@ from megaflow.wiring.deployment import open_blobs
 from megaflow.wiring.workers import choose_runtime, premises
 
 
-async def reexecute(rollout: Rollout, settings: Settings, as_json: bool) -> int:
+async def reexecute(rollout: RolloutState, settings: Settings, as_json: bool) -> int:
     if rollout.is_program:
         raise BadInput(f"{rollout.request.agent} runs its commands itself: `megaflow fork` runs it again up to a step")
     recorded = [deed for deed in rollout.deeds if deed.outcome]

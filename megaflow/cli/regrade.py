@@ -11,10 +11,10 @@ from megaflow.cli.lookup import find, pruned, where_to_start
 from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import some, tell
-from megaflow.producers.batches import Batch, new_name
+from megaflow.producers.batches import RequestBatch, new_name
 from megaflow.producers.forks import regraded
 from megaflow.producers.regrades import MISSING, Regrade
-from megaflow.producers.runs import Run, requests_of
+from megaflow.producers.runs import SubmittedRun, requests_of
 from megaflow.projections.stored_rollouts import events_of, fold_each
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
@@ -54,8 +54,8 @@ async def regrade(
             raise BadInput(f"{source} has nothing to grade: {'; '.join(left_out)}")
         for line in left_out:
             tell(f"left out {line}")
-        batch = Batch(run, plan.requests, name is None, plan.archives)
-        return await see_through(batch, settings, retry_failed, as_json, partial(Comparison, plan=plan))
+        batch = RequestBatch(run, plan.requests, name is None, plan.archives)
+        return await see_through(batch, settings, retry_failed, as_json, partial(RegradeReport, plan=plan))
 
 
 def _load(tasks: Sequence[str], settings: Settings) -> dict[str, Loaded]:
@@ -75,7 +75,7 @@ async def _add_run(plan: Regrade, settings: Settings, run: str, tasks: Mapping[s
     plan.requests.sort(key=lambda request: order[request.place])  # Neighbours share an image.
 
 
-async def _orphan(settings: Settings, source: str, name: str | None) -> Batch:
+async def _orphan(settings: Settings, source: str, name: str | None) -> RequestBatch:
     """A regrade goes on from its own requests, once the run that it grades has been pruned."""
     if name is None:
         raise BadInput(f"the run {source!r} was pruned, and its events with it")
@@ -84,11 +84,11 @@ async def _orphan(settings: Settings, source: str, name: str | None) -> Batch:
     if not all(map(regraded, requests)):
         raise BadInput(f"the run {source!r} was pruned, and {name!r} is no regrade of it")
     tell(f"the run {source!r} was pruned, so {name!r} goes on as it was started")
-    return Batch(name, requests, is_new=False)
+    return RequestBatch(name, requests, is_new=False)
 
 
-class Comparison(Report):
-    def __init__(self, run: Run, as_json: bool, plan: Regrade) -> None:
+class RegradeReport(Report):
+    def __init__(self, run: SubmittedRun, as_json: bool, plan: Regrade) -> None:
         super().__init__(run, as_json)
         self._plan = plan
 

@@ -12,7 +12,7 @@ from megaflow.cli.report import describe
 from megaflow.cli.show import render
 from megaflow.cli.terminal import say, say_json, tell
 from megaflow.domain.rollout.fold import decide
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
 from megaflow.exports import event_files
 from megaflow.infra.blobs import Blobs
@@ -167,7 +167,7 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
         raise BadInput(f"{error.filename or folder}: {error.strerror}") from error
 
 
-async def _state(source: Source, step: int | None) -> Rollout:
+async def _state(source: Source, step: int | None) -> RolloutState:
     if len(source.ids) > 1:
         raise BadInput(f"--step and --execute take one rollout, and there are {len(source.ids)}: give --rollout ID")
     whole = await anext(fold_each(source.events(ROLLOUTS)), None)
@@ -179,7 +179,7 @@ async def _state(source: Source, step: int | None) -> Rollout:
     return state
 
 
-def _inner_state(rollout: Rollout) -> list[str]:
+def _inner_state(rollout: RolloutState) -> list[str]:
     plan, sandbox = decide(rollout, 0, None), rollout.sandbox
     wanted = [send.data.type for send in plan.sends] + ([f"a model call for step {plan.ask.step}"] if plan.ask else [])
     return [

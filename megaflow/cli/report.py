@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from megaflow.cli.money import describe_spending
 from megaflow.cli.terminal import console, one_line, say, say_json, tell
 from megaflow.domain.tokens.sequences import merging
-from megaflow.producers.runs import Run
+from megaflow.producers.runs import SubmittedRun
 from megaflow.projections.status import Tally, tally
 from megaflow.projections.stored_rollouts import results_of
 from megaflow.schemas.rollouts import Request, Result, Spent
@@ -20,7 +20,7 @@ class Report:
     findings: frozenset[str] = frozenset()
     """Causes of failure that this command is looking for, so that a streak of them is no reason to stop."""
 
-    def __init__(self, run: Run, as_json: bool) -> None:
+    def __init__(self, run: SubmittedRun, as_json: bool) -> None:
         self._run = run
         self._as_json = as_json
         self._count = 0

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from megaflow.cli.report import Report
 from megaflow.cli.terminal import one_line, tell
 from megaflow.producers.agent_programs import installed
-from megaflow.producers.batches import Batch, from_tasks, refuse_nameless_retry
+from megaflow.producers.batches import RequestBatch, from_tasks, refuse_nameless_retry
 from megaflow.producers.forks import regraded
-from megaflow.producers.runs import Run
+from megaflow.producers.runs import SubmittedRun
 from megaflow.producers.worker_discovery import listening, outlast, roles_of, roll_call
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
@@ -18,7 +18,7 @@ from megaflow.schemas.rollouts import MISCONFIGURED, Cause
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import HEARTBEATS
 from megaflow.wiring.deployment import connect, run_log
-from megaflow.wiring.workers import FLEET_ROLES, ROLES, Crew, hire
+from megaflow.wiring.workers import FLEET_ROLES, ROLES, Workers, start_workers
 
 
 async def run(
@@ -34,7 +34,7 @@ def host_kind(settings: Settings) -> SandboxKind | None:
 
 
 async def see_through(
-    batch: Batch, settings: Settings, retry_failed: bool, as_json: bool, reporter: Callable[..., Report] = Report
+    batch: RequestBatch, settings: Settings, retry_failed: bool, as_json: bool, reporter: Callable[..., Report] = Report
 ) -> int:
     """Start or resume the batch's run, wait for it, and return the exit code. `reporter` makes its `Report`."""
     async with _open(batch, settings, retry_failed) as opened:
@@ -48,7 +48,7 @@ async def see_through(
         return _explain(opened.pause, opened, report) if opened.pause else await report.conclude()
 
 
-def _explain(pause: RunPaused, opened: Run, report: Report) -> int:
+def _explain(pause: RunPaused, opened: SubmittedRun, report: Report) -> int:
     is_bad_input = pause.cause in MISCONFIGURED
     if not is_bad_input:
         report.summarise()
@@ -60,17 +60,17 @@ def _explain(pause: RunPaused, opened: Run, report: Report) -> int:
 
 
 @asynccontextmanager
-async def _open(batch: Batch, settings: Settings, retry_failed: bool) -> AsyncIterator[Run]:
+async def _open(batch: RequestBatch, settings: Settings, retry_failed: bool) -> AsyncIterator[SubmittedRun]:
     refuse_nameless_retry(retry_failed, batch.is_new)
     own_log = not settings.bus
     log = run_log(settings, batch.run) if own_log else None
     async with connect(settings, log, queues=[settings.queue], alone=own_log) as deployment:
-        opened = Run(deployment, batch, settings.queue)
+        opened = SubmittedRun(deployment, batch, settings.queue)
         await opened.open(retry_failed)
         yield opened
 
 
-async def _complete(opened: Run, settings: Settings, report: Report) -> None:
+async def _complete(opened: SubmittedRun, settings: Settings, report: Report) -> None:
     """With our own workers, or with those that are up for as long as any of them is."""
     async with AsyncExitStack() as stack:
         is_done = len(opened.results) == len(opened.requests)
@@ -100,23 +100,23 @@ async def _complete(opened: Run, settings: Settings, report: Report) -> None:
                 working.cancel()
 
 
-def _is_ephemeral(batch: Batch) -> bool:
+def _is_ephemeral(batch: RequestBatch) -> bool:
     return any(request.mode == "ephemeral" for request in batch.requests)
 
 
-def _refuse_ephemeral(opened: Run, others: dict[str, Heartbeat], settings: Settings) -> None:
+def _refuse_ephemeral(opened: SubmittedRun, others: dict[str, Heartbeat], settings: Settings) -> None:
     if _is_ephemeral(opened.batch) and "fleet" not in roles_of(others):
         way = "start `megaflow worker fleet`" if settings.bus else "use --bus, or `submit` beside `megaflow up`"
         raise BadInput(f"--mode ephemeral needs a fleet to launch its instances, and this run has none: {way}")
 
 
-async def _hire(stack: AsyncExitStack, opened: Run, settings: Settings) -> Crew:
+async def _hire(stack: AsyncExitStack, opened: SubmittedRun, settings: Settings) -> Workers:
     first = opened.batch.requests[0]
     if first.model and not regraded(first) and not settings.gateway_url:
         settings.refuse_model(first.model, first.token_in, first.max_cost is not None)
     if first.task.pushes_image and not regraded(first) and not settings.image_repository:
         raise BadInput("say where sandboxes are pushed, with the setting image_repository")
-    crew = await stack.enter_async_context(hire(opened.deployment, settings))
+    crew = await stack.enter_async_context(start_workers(opened.deployment, settings))
     if crew.host and crew.host.kind == "local":
         opened.batch.refuse_images()
     if not regraded(first):
@@ -124,7 +124,7 @@ async def _hire(stack: AsyncExitStack, opened: Run, settings: Settings) -> Crew:
     return crew
 
 
-def _lean_on(others: dict[str, Heartbeat], batch: Batch, settings: Settings) -> int | None:
+def _lean_on(others: dict[str, Heartbeat], batch: RequestBatch, settings: Settings) -> int | None:
     """Check what the deployment can do, and return how many rollouts to keep out at once."""
     kinds = set() if "fleet" in roles_of(others) else {beat.kind for beat in others.values() if beat.kind}
     if kinds and settings.sandbox and settings.sandbox not in kinds:
@@ -139,7 +139,7 @@ def _lean_on(others: dict[str, Heartbeat], batch: Batch, settings: Settings) -> 
     return settings.concurrency if "concurrency" in settings.model_fields_set else None
 
 
-async def _listen(opened: Run) -> dict[str, Heartbeat]:
+async def _listen(opened: SubmittedRun) -> dict[str, Heartbeat]:
     start, end = (await opened.deployment.stream.spans(HEARTBEATS))[0]
     if start == end:
         return {}

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import one_line, print_table, say, say_json
-from megaflow.projections.scores import Comparison, Counts, Difference, Estimate, Scores, compare, counts, scores
+from megaflow.projections.scores import Comparison, Difference, Estimate, Scores, TaskCounts, compare, counts, scores
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.monitor import caught_up
@@ -33,13 +33,13 @@ async def report(settings: Settings, run: str, other: str | None, ks: Sequence[i
     return 0
 
 
-async def _read(settings: Settings, run: str) -> Counts:
+async def _read(settings: Settings, run: str) -> TaskCounts:
     found = await find(settings, run, runs=True)
     async with caught_up(settings, found.log) as monitor:
         return counts(monitor.index, run)
 
 
-def _paired(run: Counts, other: Counts) -> Comparison:
+def _paired(run: TaskCounts, other: TaskCounts) -> Comparison:
     if comparison := compare(run, other):
         return comparison
     firsts = "; ".join(f"{it.run} has {it.tasks[0]!r}" for it in (run, other) if it.tasks)

@@ -17,10 +17,10 @@ from megaflow.schemas.events import Role
 from megaflow.schemas.models import Sampling
 from megaflow.schemas.settings import Settings, host_and_port
 from megaflow.wiring.deployment import connect
-from megaflow.wiring.workers import FLEET_ROLES, ROLES, Crew, hire
+from megaflow.wiring.workers import FLEET_ROLES, ROLES, Workers, start_workers
 
 if TYPE_CHECKING:
-    from megaflow.wiring.health import Probe
+    from megaflow.wiring.health import HealthServer
 
 GATEWAY_PORT = 8700
 
@@ -40,7 +40,7 @@ async def serve(settings: Settings, address: str, port: int | None, role: Role |
         async with AsyncExitStack() as stack:
             probe = await _open_probe(stack, settings)
             deployment = await stack.enter_async_context(connect(settings, queues=settings.queues))
-            crew = await stack.enter_async_context(hire(deployment, settings, roles))
+            crew = await stack.enter_async_context(start_workers(deployment, settings, roles))
             if probe:
                 probe.watch(crew, deployment.stream)
             if port is not None:
@@ -51,7 +51,7 @@ async def serve(settings: Settings, address: str, port: int | None, role: Role |
     return 0
 
 
-async def _open_probe(stack: AsyncExitStack, settings: Settings) -> "Probe | None":
+async def _open_probe(stack: AsyncExitStack, settings: Settings) -> "HealthServer | None":
     """It comes first, so that it can say that the worker is starting.
 
     A rented host has none: the others report on it, and on the local cloud it inherits its fleet worker's port.
@@ -59,9 +59,9 @@ async def _open_probe(stack: AsyncExitStack, settings: Settings) -> "Probe | Non
     if not settings.metrics or settings.host.instance:
         return None
 
-    from megaflow.wiring.health import Probe
+    from megaflow.wiring.health import HealthServer
 
-    probe, (address, port) = Probe(settings), host_and_port(settings.metrics)
+    probe, (address, port) = HealthServer(settings), host_and_port(settings.metrics)
     bound = await stack.enter_async_context(listening(probe.application(), address, port))
     log.info("serving metrics", address=address, port=bound)
     return probe
@@ -82,7 +82,7 @@ def _listeners(settings: Settings, role: Role | None) -> list[Role]:
     return listeners
 
 
-def _application(listeners: list[Role], crew: Crew, stream: Stream, settings: Settings) -> web.Application:
+def _application(listeners: list[Role], crew: Workers, stream: Stream, settings: Settings) -> web.Application:
     app = web.Application()
     if "gateway" in listeners:
         assert crew.gateway and settings.gateway_token
@@ -94,7 +94,7 @@ def _application(listeners: list[Role], crew: Crew, stream: Stream, settings: Se
     return app
 
 
-async def _run_until_drained(crew: Crew, timeout: float) -> None:
+async def _run_until_drained(crew: Workers, timeout: float) -> None:
     """SIGTERM drains. A second one, like Ctrl-C, stops without waiting."""
     loop, asked = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, asked.set)

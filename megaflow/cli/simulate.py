@@ -7,8 +7,8 @@ from megaflow.cli.terminal import print_table, say, say_json, tell
 from megaflow.schemas.errors import BadInput, to_install
 from megaflow.schemas.settings import Settings
 from megaflow.simulator.inputs import Inputs, read_inputs
-from megaflow.simulator.outcome import Outcome
-from megaflow.simulator.policies import Comparison, ours
+from megaflow.simulator.outcome import PolicyOutcome
+from megaflow.simulator.policies import PolicyComparison, ours
 
 MAX_TASKS = 50_000
 PLOTTED = (1, 10, 100, 1000, 2000, 10_000)
@@ -37,7 +37,7 @@ async def simulate(
         _refuse_picture(Path(plot))
     given = Inputs() if inputs is None else read_inputs(Path(inputs))
 
-    outcomes = await Comparison(given, settings, tasks).outcomes(spot)
+    outcomes = await PolicyComparison(given, settings, tasks).outcomes(spot)
     if as_json:
         for outcome in outcomes:
             say_json(outcome.model_dump_json())
@@ -49,13 +49,13 @@ async def simulate(
     return 0
 
 
-def _print_table(outcomes: list[Outcome]) -> None:
+def _print_table(outcomes: list[PolicyOutcome]) -> None:
     say(f"Simulated, not measured: {outcomes[0].tasks:,} tasks.\n")
     rows = [(it.policy, *(form.format(it) for form in FIGURES.values())) for it in outcomes]
     print_table(("simulated", *FIGURES), rows)
 
 
-def _print_notes(outcomes: list[Outcome], inputs: Inputs, settings: Settings, spot: bool) -> None:
+def _print_notes(outcomes: list[PolicyOutcome], inputs: Inputs, settings: Settings, spot: bool) -> None:
     fleet, host = ours(settings)
     types = ", ".join(f"{name} at ${kind.price:g} an hour" for name, kind in fleet.types.items())
     say(f"\ncentralised: pays for its rollouts' mean time. To the run's end, ${outcomes[0].unbilled_cost:,.2f} more.")
@@ -78,13 +78,13 @@ def _refuse_picture(path: Path) -> None:
         raise BadInput(f"--plot needs matplotlib: {to_install('plot')}")
 
 
-async def _plot(inputs: Inputs, settings: Settings, spot: bool, path: Path, known: list[Outcome]) -> None:
+async def _plot(inputs: Inputs, settings: Settings, spot: bool, path: Path, known: list[PolicyOutcome]) -> None:
     from megaflow.simulator.chart import draw_picture
 
     outcomes = list(known)
     for tasks in sorted(set(PLOTTED) - {known[0].tasks}):
         tell(f"simulating --tasks {tasks} for the picture")
-        outcomes += await Comparison(inputs, settings, tasks).outcomes(spot)
+        outcomes += await PolicyComparison(inputs, settings, tasks).outcomes(spot)
     try:
         draw_picture(sorted(outcomes, key=lambda it: it.tasks), path)
     except OSError as error:

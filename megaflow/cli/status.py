@@ -4,7 +4,7 @@ from rich.table import Table
 
 from megaflow.cli.lookup import unknown
 from megaflow.cli.terminal import console, one_line, say, say_json
-from megaflow.projections.index import Run
+from megaflow.projections.index import RunSummary
 from megaflow.projections.monitor import Monitor
 from megaflow.projections.quotas import full_queues, held_back
 from megaflow.projections.status import Tally, workers
@@ -18,7 +18,7 @@ COUNTS = ("requested", "waiting", "running", "graded", "failed", "cancelled")
 
 
 async def status(settings: Settings, run: str | None, timed: bool, as_json: bool) -> int:
-    chosen: list[Run] = []
+    chosen: list[RunSummary] = []
     names: list[str] = []
     examples: list[str] = []
     are_up: dict[str, Heartbeat] = {}
@@ -51,7 +51,7 @@ async def status(settings: Settings, run: str | None, timed: bool, as_json: bool
     return 0
 
 
-async def _runs(monitor: Monitor, name: str | None, timed: bool) -> list[Run]:
+async def _runs(monitor: Monitor, name: str | None, timed: bool) -> list[RunSummary]:
     if timed:
         await monitor.catch_up(timed=True)
     full = await full_queues(monitor)
@@ -61,12 +61,12 @@ async def _runs(monitor: Monitor, name: str | None, timed: bool) -> list[Run]:
     return runs
 
 
-def _examples(monitor: Monitor, run: Run) -> list[str]:
+def _examples(monitor: Monitor, run: RunSummary) -> list[str]:
     first = (it for cause in run.failures for it in monitor.index.rollouts(run.run, "failed", cause, limit=1))
     return [f"{it.cause}, such as {it.id} ({it.task}): {it.error}" for it in first]
 
 
-def _time_of(run: Run) -> str:
+def _time_of(run: RunSummary) -> str:
     whole = sum(run.seconds.values())
     parts = (f"{phase} {seconds:,.1f} s ({seconds / (whole or 1):.0%})" for phase, seconds in run.seconds.items())
     return f"{run.run} time: {', '.join(parts)}"
@@ -88,7 +88,7 @@ def _room(room: Size) -> str:
     return f"{room.millicpus / 1000:g} CPUs, {room.memory_mb} MB of memory{disk}"
 
 
-def _print_runs(runs: list[Run]) -> None:
+def _print_runs(runs: list[RunSummary]) -> None:
     table = Table(box=None, pad_edge=False)
     table.add_column("run", overflow="fold")
     for heading in (*COUNTS, "score", "of graded"):

@@ -13,7 +13,7 @@ from megaflow import tasksets
 from megaflow.cli.terminal import tell
 from megaflow.schemas.errors import BadInput, to_install
 from megaflow.schemas.settings import Settings
-from megaflow.training.trainer.config import Config, read_config
+from megaflow.training.trainer.config import TrainerConfig, read_config
 from megaflow.wiring.settings import load_settings
 
 
@@ -43,7 +43,7 @@ def train(_: Settings, path: str, ranks: int | None, flags: dict[str, Any]) -> i
     return 0
 
 
-def _tasks(config: Config, settings: Settings, path: str) -> tuple[list[tasksets.Loaded], list[tasksets.Loaded]]:
+def _tasks(config: TrainerConfig, settings: Settings, path: str) -> tuple[list[tasksets.Loaded], list[tasksets.Loaded]]:
     tasks = list(tasksets.load(config.tasks, settings.filters, settings.slice))
     held_out = list(tasksets.load(config.evaluation.tasks)) if config.evaluation else []
     if both := {it.name for it in tasks} & {it.name for it in held_out}:

@@ -2,7 +2,7 @@
 
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import one_line, say, tell
-from megaflow.domain.tokens.weight_history import Lineages
+from megaflow.domain.tokens.weight_history import WeightHistories
 from megaflow.producers.weight_publishing import NoGateway, Refused, publish, update_of
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
@@ -11,7 +11,7 @@ from megaflow.wiring.deployment import connect
 async def weights(settings: Settings, name: str, path: str, version: int, rollback: bool, run: str | None) -> int:
     log = (await find(settings, run, runs=True)).log if run else None
     async with connect(settings, log) as deployment:
-        lineages = Lineages(deployment.stream)
+        lineages = WeightHistories(deployment.stream)
         await lineages.catch_up()
         update = update_of(name, path, version, lineages[name].generation + rollback)
         try:

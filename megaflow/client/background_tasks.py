@@ -9,7 +9,7 @@ from megaflow.schemas.errors import MegaFlowError
 T = TypeVar("T")
 
 
-class Lifeline:
+class BackgroundTasks:
     """Unlike a task group, it never cancels the trainer's own task, nor wraps the trainer's errors."""
 
     def __init__(self) -> None:

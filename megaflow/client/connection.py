@@ -7,14 +7,14 @@ from typing import Any
 
 from megaflow.bus import Topic
 from megaflow.bus.backoff import persist
-from megaflow.client.background_tasks import Lifeline
+from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.feed_names import FeedNames, LeasedNames, LockedNames
 from megaflow.client.feed_weights import OpenFeed, Publication, of_feed
 from megaflow.client.requester import Requester
 from megaflow.client.tracking import Tracker
 from megaflow.client.waiting import Waiting
-from megaflow.client.workers import Staff
-from megaflow.domain.tokens.weight_history import Lineage, Lineages
+from megaflow.client.workers import AvailableWorkers
+from megaflow.domain.tokens.weight_history import WeightHistories, WeightHistory
 from megaflow.producers import weight_publishing
 from megaflow.producers.batches import new_name
 from megaflow.producers.run_names import claim_name
@@ -37,7 +37,7 @@ async def open_connection(keywords: Mapping[str, Any]) -> AsyncIterator["Connect
     flags = _flags(keywords)
     settings = load_settings(flags)
     async with connect(settings) as deployment:
-        lifeline = Lifeline()
+        lifeline = BackgroundTasks()
         try:
             connection = Connection(deployment, settings, flags, lifeline)
             await connection.open()
@@ -47,12 +47,14 @@ async def open_connection(keywords: Mapping[str, Any]) -> AsyncIterator["Connect
 
 
 class Connection:
-    def __init__(self, deployment: Deployment, settings: Settings, flags: dict[str, Any], lifeline: Lifeline) -> None:
+    def __init__(
+        self, deployment: Deployment, settings: Settings, flags: dict[str, Any], lifeline: BackgroundTasks
+    ) -> None:
         self.deployment = deployment
         self._flags = flags
         self._lifeline = lifeline
-        self._staff = Staff(deployment, settings, lifeline)
-        self._lineages = Lineages(deployment.stream)
+        self._staff = AvailableWorkers(deployment, settings, lifeline)
+        self._lineages = WeightHistories(deployment.stream)
         self.waiting = Waiting(deployment.stream, lifeline)
         self.feeds: list[OpenFeed] = []
         self.feed_names: FeedNames = (
@@ -66,7 +68,7 @@ class Connection:
         await self.waiting.open()
         self._lifeline.spawn(self._lineages.follow())
 
-    async def lineage(self, model: str) -> Lineage:
+    async def lineage(self, model: str) -> WeightHistory:
         """It is up to date when this returns, and keeps itself so."""
         self._lifeline.check()
         end = (await self.deployment.stream.spans(topics.CONTROL))[0].end

@@ -65,13 +65,13 @@ def main() -> None:
 async def _work(settings: Settings, client: int) -> None:
     """When the client is killed they leave in good order, so that its next start has no silence to wait out."""
     from megaflow.wiring.deployment import connect
-    from megaflow.wiring.workers import hire
+    from megaflow.wiring.workers import start_workers
 
     dismissed = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, dismissed.set)
     async with (
         connect(settings, queues=settings.queues) as deployment,
-        hire(deployment, settings) as crew,
+        start_workers(deployment, settings) as crew,
         asyncio.TaskGroup() as tasks,
     ):
         running = tasks.create_task(crew.run())

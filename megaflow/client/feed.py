@@ -1,4 +1,4 @@
-"""Batches of groups for a trainer, at its pace: the I/O around a `Plan`."""
+"""Batches of groups for a trainer, at its pace: the I/O around a `FeedPlan`."""
 
 import asyncio
 import json
@@ -12,10 +12,10 @@ from pydantic import ValidationError
 
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
-from megaflow.client.background_tasks import Lifeline
+from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.connection import Connection
-from megaflow.client.feed_cursor import KEY_PREFIX, Cursor, Order, Place
-from megaflow.client.feed_plan import TASK_CAUSES, FeedStats, Options, Plan, Try
+from megaflow.client.feed_cursor import KEY_PREFIX, FeedCursor, GroupOrder, GroupPlace
+from megaflow.client.feed_plan import TASK_CAUSES, FeedOptions, FeedPlan, FeedStats, Try
 from megaflow.client.feed_weights import OpenFeed, reset_for
 from megaflow.client.groups import Group
 from megaflow.client.tasks import Tasks
@@ -40,13 +40,13 @@ class Feed:
     def __init__(
         self, connection: Connection, tasks: Tasks, name: str | None, cursor: str | None, keywords: Mapping[str, Any]
     ) -> None:
-        """Keywords are its `Options`, or else settings of its run."""
+        """Keywords are its `FeedOptions`, or else settings of its run."""
         settings = dict(keywords)
         try:
-            self._options = Options(**{it: settings.pop(it) for it in Options.model_fields if it in settings})
+            self._options = FeedOptions(**{it: settings.pop(it) for it in FeedOptions.model_fields if it in settings})
         except ValidationError as error:
             raise BadInput(explain(error)) from None
-        self._saved = None if cursor is None else Cursor.parse(cursor)
+        self._saved = None if cursor is None else FeedCursor.parse(cursor)
         self._name = self._saved.run if self._saved and name is None else name
         self._connection, self._stream = connection, connection.deployment.stream
         self._blobs = connection.deployment.blobs
@@ -78,8 +78,8 @@ class Feed:
         if not loaded:
             raise BadInput("a feed needs at least one task")
         self._tasks = {it.name: it for it in loaded}
-        order = Order(self._tasks, options.seed)
-        cursor = self._saved or Cursor.first(requester.run, order)
+        order = GroupOrder(self._tasks, options.seed)
+        cursor = self._saved or FeedCursor.first(requester.run, order)
         cursor.refuse_other(requester.run, order)
         cursor = await self._among(order, cursor)
         await requester.refuse_unservable(loaded, options.width, needs_tokens=True)
@@ -92,17 +92,19 @@ class Feed:
             self._holding = stack.pop_all()
         return self
 
-    async def _open(self, order: Order, cursor: Cursor) -> None:
+    async def _open(self, order: GroupOrder, cursor: FeedCursor) -> None:
         connection, options, run = self._connection, self._options, self._requester.run
         self._model = self._requester.recipe.model or ""
         control, slots, rollouts = [
             await self._stream.spans(it) for it in (topics.CONTROL, topics.SLOTS, topics.ROLLOUTS)
         ]
         earlier, unfinished, outdated = await self._earlier_tries()
-        self._plan = Plan(options, order, cursor, await connection.lineage(self._model), earlier, unfinished, outdated)
+        self._plan = FeedPlan(
+            options, order, cursor, await connection.lineage(self._model), earlier, unfinished, outdated
+        )
         self._first_weights: tuple[int, int] | None = None
 
-        self._entry, self._work, self._is_open = OpenFeed(run, self._model, bool(earlier)), Lifeline(), True
+        self._entry, self._work, self._is_open = OpenFeed(run, self._model, bool(earlier)), BackgroundTasks(), True
         connection.feeds.append(self._entry)
         connection.waiting.despite[run] = TASK_CAUSES
         self._work.spawn(self._watch_weights(control[0].end))
@@ -252,7 +254,7 @@ class Feed:
                         self._plan.sampled(running, weights)
                         self._act()
 
-    async def _among(self, order: Order, cursor: Cursor) -> Cursor:
+    async def _among(self, order: GroupOrder, cursor: FeedCursor) -> FeedCursor:
         """A cursor holds only a hash of its tasks' names, and the blob store has the names."""
         if cursor.tasks == order.digest:
             return cursor
@@ -262,7 +264,7 @@ class Feed:
                 f"the cursor is of other tasks than these {len(order.tasks)}, "
                 "and the run has no list of them: open it once with the same ones"
             )
-        return cursor.moved(Order(json.loads(stored), order.seed), order)
+        return cursor.moved(GroupOrder(json.loads(stored), order.seed), order)
 
     def _tasks_key(self, names: str) -> str:
         return topics.client_key(self._requester.run, f"tasks-{names}")
@@ -276,7 +278,7 @@ class Feed:
         current = cache(lambda name: runnable(self._tasks[name], self._requester.settings))
         async for it in requests_of(self._stream, self._name, began):
             if it.group.startswith(KEY_PREFIX):
-                tries[it.rollout_id] = Try(Place(it.task.name, it.group), it.sample, it.retry)
+                tries[it.rollout_id] = Try(GroupPlace(it.task.name, it.group), it.sample, it.retry)
                 if it.task.name in self._tasks and it.task != current(it.task.name):
                     outdated.add(tries[it.rollout_id])
         earlier = set(tries.values())

@@ -15,14 +15,14 @@ KEY_PREFIX = "epoch-"
 Number = Annotated[int, Field(ge=0, le=10**15, strict=True)]
 
 
-class Place(NamedTuple):
+class GroupPlace(NamedTuple):
     """Which group, within its run."""
 
     task: str
     key: str
 
 
-class Order:
+class GroupOrder:
     """Each epoch has every task once. Hashes shuffle it, since Python does not promise to keep its own shuffle."""
 
     def __init__(self, tasks: Collection[str], seed: int) -> None:
@@ -34,12 +34,12 @@ class Order:
     def epoch(self, epoch: int) -> list[str]:
         return self._shuffled(epoch)
 
-    def __getitem__(self, number: int) -> Place:
+    def __getitem__(self, number: int) -> GroupPlace:
         epoch, index = divmod(number, len(self.tasks))
-        return Place(self._shuffled(epoch)[index], f"{KEY_PREFIX}{epoch}")
+        return GroupPlace(self._shuffled(epoch)[index], f"{KEY_PREFIX}{epoch}")
 
 
-class Cursor(Data):
+class FeedCursor(Data):
     """It covers the groups that are numbered below `end`, but for those that are `owed`."""
 
     run: Name
@@ -50,7 +50,7 @@ class Cursor(Data):
     owed: list[Number]
 
     @classmethod
-    def first(cls, run: str, order: Order) -> Self:
+    def first(cls, run: str, order: GroupOrder) -> Self:
         return cls(run=run, tasks=order.digest, seed=order.seed, end=0, owed=[])
 
     @classmethod
@@ -66,13 +66,13 @@ class Cursor(Data):
             raise ValueError("owed must rise, and stay below end")
         return self
 
-    def refuse_other(self, run: str, order: Order) -> None:
+    def refuse_other(self, run: str, order: GroupOrder) -> None:
         if self.run != run:
             raise BadInput(f"the cursor is of the run {self.run!r}, and name is {run!r}")
         if self.seed != order.seed:
             raise BadInput(f"the cursor is of seed {self.seed}, and seed is {order.seed}")
 
-    def moved(self, before: Order, now: Order) -> Self:
+    def moved(self, before: GroupOrder, now: GroupOrder) -> Self:
         """The same place among other tasks. Those that are new join in the epoch that is under way."""
         if not self.end:
             return self.first(self.run, now)

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from megaflow.client.feed_cursor import Cursor, Order, Place
+from megaflow.client.feed_cursor import FeedCursor, GroupOrder, GroupPlace
 from megaflow.client.feed_weights import CHOICES, StartFrom
 from megaflow.client.groups import Group, Rollout
-from megaflow.domain.tokens.weight_history import Lineage
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.schemas.base import Count, Section
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.rollouts import OF_ONE_TASK, Cause
@@ -28,7 +28,7 @@ TASKS_IN_A_ROW = 10
 """So many tasks set aside, with nothing graded between, show a fault that is not theirs."""
 
 
-class Options(Section):
+class FeedOptions(Section):
     samples: Count = 16
     groups: Count = 64
     """In a batch."""
@@ -91,7 +91,7 @@ class FeedStats:
 class Try(NamedTuple):
     """What a rollout's id follows from, within its run."""
 
-    place: Place
+    place: GroupPlace
     sample: int
     retry: int
 
@@ -101,7 +101,7 @@ class _Open:
     """A group that has been taken up. Each of its samples is running, graded, lost or yet to be started."""
 
     number: int
-    place: Place
+    place: GroupPlace
     running: dict[int, Try] = field(default_factory=dict)
     graded: dict[int, Rollout] = field(default_factory=dict)
     tries: Counter[int] = field(default_factory=Counter)
@@ -113,7 +113,7 @@ class _Open:
         return Group(*self.place, [self.graded[sample] for sample in sorted(self.graded)])
 
 
-class Plan:
+class FeedPlan:
     """Tell it what happened, and then carry out `orders()`.
 
     It needs no memory but the cursor: a restored one asks for the same tries in the same order, and so is given the
@@ -123,10 +123,10 @@ class Plan:
 
     def __init__(
         self,
-        options: Options,
-        order: Order,
-        cursor: Cursor,
-        lineage: Lineage,
+        options: FeedOptions,
+        order: GroupOrder,
+        cursor: FeedCursor,
+        lineage: WeightHistory,
         earlier: Collection[Try] = (),
         unfinished: Iterable[Try] = (),
         outdated: Collection[Try] = (),
@@ -145,7 +145,7 @@ class Plan:
         self._aside_in_a_row = 0
         numbers, epochs = chain(cursor.owed, count(cursor.end)), options.epochs
         self._numbers = takewhile(lambda number: not epochs or number < epochs * len(order.tasks), numbers)
-        self._open: dict[Place, _Open] = {}
+        self._open: dict[GroupPlace, _Open] = {}
         self._batches = 0
         """How many may be in flight now."""
         self._sampled_by: dict[Try, Weights] = {}

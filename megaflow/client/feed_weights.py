@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from megaflow.domain.tokens.weight_history import Lineage
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.weights import INITIAL
@@ -31,7 +31,7 @@ class Publication(NamedTuple):
 
 def reset_for(
     feed: OpenFeed,
-    lineage: Lineage,
+    lineage: WeightHistory,
     own: Publication | None,
     start_from: StartFrom | None,
     is_resuming: bool,
@@ -59,7 +59,7 @@ def reset_for(
     return _reset(feed, lineage)
 
 
-def of_feed(update: e.WeightsUpdated, feed: OpenFeed, lineage: Lineage) -> e.WeightsUpdated:
+def of_feed(update: e.WeightsUpdated, feed: OpenFeed, lineage: WeightHistory) -> e.WeightsUpdated:
     """A run that has sampled nothing cannot be going back, so its new generation abandons no other run's weights."""
     newest, restored = lineage.newest, update.restored
     if newest and update.generation > newest.generation and not feed.has_rollouts:
@@ -67,5 +67,5 @@ def of_feed(update: e.WeightsUpdated, feed: OpenFeed, lineage: Lineage) -> e.Wei
     return update.model_copy(update={"run": feed.run, "restored": restored})
 
 
-def _reset(feed: OpenFeed, lineage: Lineage) -> e.WeightsUpdated:
+def _reset(feed: OpenFeed, lineage: WeightHistory) -> e.WeightsUpdated:
     return e.WeightsUpdated(model=feed.model, path=INITIAL, generation=lineage.generation + 1, version=0)

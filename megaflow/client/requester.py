@@ -10,12 +10,12 @@ from megaflow.bus.backoff import persist
 from megaflow.client import limits
 from megaflow.client.tasks import Tasks, as_loaded
 from megaflow.client.tracking import Tracker
-from megaflow.client.workers import Staff
+from megaflow.client.workers import AvailableWorkers
 from megaflow.domain.rollout import agents
 from megaflow.producers import batches
 from megaflow.producers.run_names import beginning
 from megaflow.producers.runs import requests_of, store_archives
-from megaflow.projections.deployment_state import Folds
+from megaflow.projections.deployment_state import DeploymentState
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput
@@ -36,7 +36,13 @@ class Requester:
     """A `Run` and a `Feed` each have one, and decide what it asks for and when."""
 
     def __init__(
-        self, deployment: Deployment, staff: Staff, tracker: Tracker, run: str, settings: Settings, is_feed: bool
+        self,
+        deployment: Deployment,
+        staff: AvailableWorkers,
+        tracker: Tracker,
+        run: str,
+        settings: Settings,
+        is_feed: bool,
     ) -> None:
         self.run = run
         self.tracker = tracker
@@ -57,7 +63,7 @@ class Requester:
         """Raise `BadInput` if groups of this size could never finish, or would lack the token ids that are needed."""
         limits.refuse_size(samples)
         await self._staff.check_model(self.recipe, needs_tokens)
-        ledger = await Folds(self._deployment.stream, self._deployment.blobs).ledger()
+        ledger = await DeploymentState(self._deployment.stream, self._deployment.blobs).ledger()
         limits.refuse_quota(ledger, self.settings.queue)
         await self.refuse_tasks(tasks)
 

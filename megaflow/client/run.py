@@ -11,7 +11,7 @@ from megaflow.client import limits
 from megaflow.client.connection import Connection
 from megaflow.client.groups import Group
 from megaflow.client.requester import Requester
-from megaflow.client.submissions import Cursor, Lot, Lots
+from megaflow.client.submissions import RunCursor, Submissions, SubmittedGroups
 from megaflow.client.tasks import Source, Tasks
 from megaflow.client.waiting import Pending, abandon
 from megaflow.producers import batches
@@ -39,7 +39,7 @@ async def start_run(
     connection: Connection, tasks: Tasks, name: str | None, group: str, cursor: str | None, settings: Mapping[str, Any]
 ) -> "Run":
     """Tasks that are refused do not use up the run's name."""
-    saved = None if cursor is None else Cursor.parse(cursor)
+    saved = None if cursor is None else RunCursor.parse(cursor)
     if saved and name not in (None, saved.run):
         raise BadInput(f"the cursor is of the run {saved.run!r}, and not of {name!r}")
     requester = connection.draft_run(saved.run if saved else name, settings)
@@ -47,7 +47,7 @@ async def start_run(
     await requester.refuse_unservable(loaded, samples)
     await connection.open_run(requester)
 
-    run = Run(requester, Lots(connection.deployment.blobs, requester.run))
+    run = Run(requester, Submissions(connection.deployment.blobs, requester.run))
     if saved:
         await run._restore(saved, loaded)
     await run._enlist(loaded, group, samples)
@@ -57,7 +57,7 @@ async def start_run(
 class Run:
     """From `Flow.submit`."""
 
-    def __init__(self, requester: Requester, lots: Lots) -> None:
+    def __init__(self, requester: Requester, lots: Submissions) -> None:
         self._requester, self._tracker, self._lots = requester, requester.tracker, lots
         self._adding = asyncio.Lock()
         self._unfinished = 0
@@ -118,7 +118,7 @@ class Run:
         """End every rollout that was sent so far. Their groups still come, with those rollouts `cancelled`."""
         await self._tracker.cancel_run()
 
-    async def _restore(self, cursor: Cursor, tasks: Sequence[Loaded]) -> None:
+    async def _restore(self, cursor: RunCursor, tasks: Sequence[Loaded]) -> None:
         """Its requests were sent, so they are sent again only if the broker has deleted them."""
         queued, by_name = await self._requester.queued_if_any_are_gone(), {it.name: it for it in tasks}
         for lot, places in await self._lots.restore(cursor):
@@ -149,7 +149,7 @@ class Run:
                 self._lots.enter(lot)
                 self._await_groups(lot, range(len(lot.tasks)), futures)
 
-    def _await_groups(self, lot: Lot, places: Sequence[int], futures: list[Pending]) -> None:
+    def _await_groups(self, lot: SubmittedGroups, places: Sequence[int], futures: list[Pending]) -> None:
         name = lot.id
         for number, place in enumerate(places):
             results = asyncio.gather(*futures[number * lot.samples : (number + 1) * lot.samples])

@@ -16,7 +16,7 @@ from megaflow.schemas.rollouts import digest
 KEY_DIGITS = 8
 
 
-class Lot(Data):
+class SubmittedGroups(Data):
     """The groups that one call added. It is kept in the blob store, so that a cursor needs only a bit for each."""
 
     key: str
@@ -28,19 +28,19 @@ class Lot(Data):
         return _prefix(self.key) + digest(self.model_dump())[:12]
 
 
-class Cursor(Data):
+class RunCursor(Data):
     run: Name
     lots: dict[Name, str] = Field(description="The groups that are still owed, packed.")
 
     @classmethod
-    def parse(cls, text: str) -> "Cursor":
+    def parse(cls, text: str) -> "RunCursor":
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
             raise BadInput(f"the cursor is not one that `run.cursor` gave: {explain(error)}") from None
 
 
-class Lots:
+class Submissions:
     def __init__(self, blobs: Blobs, run: str) -> None:
         self._blobs, self._run = blobs, run
         self._owed: dict[str, set[int]] = {}
@@ -50,9 +50,9 @@ class Lots:
 
     @property
     def cursor(self) -> str:
-        return Cursor(run=self._run, lots={lot: _pack(owed) for lot, owed in self._owed.items()}).model_dump_json()
+        return RunCursor(run=self._run, lots={lot: _pack(owed) for lot, owed in self._owed.items()}).model_dump_json()
 
-    async def restore(self, cursor: Cursor) -> list[tuple[Lot, list[int]]]:
+    async def restore(self, cursor: RunCursor) -> list[tuple[SubmittedGroups, list[int]]]:
         """Return what is still owed."""
         unfinished = []
         for name, packed in cursor.lots.items():
@@ -63,19 +63,19 @@ class Lots:
                 unfinished.append((lot, sorted(self._owed[name])))
         return unfinished
 
-    async def draft(self, key: str, samples: int, tasks: Sequence[str]) -> Lot | None:
+    async def draft(self, key: str, samples: int, tasks: Sequence[str]) -> SubmittedGroups | None:
         """A lot of those tasks that have no group under this key yet."""
         known = await self._sizes(key)
         for task in tasks:
             if known.get(task, samples) != samples:
                 raise BadInput(f"the group {key!r} of {task!r} has {known[task]} samples, and cannot have {samples}")
-        lot = Lot(key=key, samples=samples, tasks=[task for task in tasks if task not in known])
+        lot = SubmittedGroups(key=key, samples=samples, tasks=[task for task in tasks if task not in known])
         if not lot.tasks:
             return None
         await persist(self._blobs.put, self._blob(lot.id), lot.model_dump_json().encode())
         return lot
 
-    def enter(self, lot: Lot) -> None:
+    def enter(self, lot: SubmittedGroups) -> None:
         """Only once its requests are sent, since a restore waits for them without sending them."""
         self._owed[lot.id] = set(range(len(lot.tasks)))
         if self._last and self._last[0] == lot.key:
@@ -93,11 +93,11 @@ class Lots:
             self._last = key, {task: lot.samples for lot in lots if lot.key == key for task in lot.tasks}
         return self._last[1]
 
-    async def _load(self, lot: str) -> Lot:
+    async def _load(self, lot: str) -> SubmittedGroups:
         stored = await persist(self._blobs.get, self._blob(lot))
         if stored is None:
             raise BadInput(f"the cursor is from another deployment: {self._blobs.locate(self._blob(lot))} is missing")
-        return Lot.model_validate_json(stored)
+        return SubmittedGroups.model_validate_json(stored)
 
     def _blob(self, lot: str) -> str:
         return topics.client_key(self._run, f"lot-{lot}")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     Arrays = dict[str, NDArray]  # type: ignore[type-arg]
 
 
-class Row(NamedTuple):
+class TensorRow(NamedTuple):
     sample: TrainingSample
     advantage: float
     rollout: int
@@ -24,13 +24,13 @@ class Row(NamedTuple):
 class Batch:
     """From `Batch.of`."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[TensorRow]) -> None:
         self._rows = rows
 
     @classmethod
     def of(cls, groups: Sequence[Group], *, normalise: bool = True) -> Self:
         """Rollouts that were not graded are left out. So are those in which the model sampled nothing."""
-        rows: list[Row] = []
+        rows: list[TensorRow] = []
         for group in groups:
             for rollout, advantage in zip(group.rollouts, group.advantages(normalise=normalise), strict=True):
                 if advantage is None:
@@ -42,7 +42,7 @@ class Batch:
                     )
                 samples = [sample for sample in rollout.training_samples if any(sample.loss_mask)]
                 number, tokens = rows[-1].rollout + 1 if rows else 0, sum(sum(it.loss_mask) for it in samples)
-                rows += [Row(sample, advantage, number, tokens) for sample in samples]
+                rows += [TensorRow(sample, advantage, number, tokens) for sample in samples]
         return cls(rows)
 
     def padded(self, *, pad_id: int = 0) -> "Arrays":
@@ -54,7 +54,7 @@ class Batch:
         return _arrays(list(_packs(self._rows, max_tokens)), pad_id)
 
 
-def _packs(rows: list[Row], max_tokens: int) -> Iterator[list[Row]]:
+def _packs(rows: list[TensorRow], max_tokens: int) -> Iterator[list[TensorRow]]:
     """Each starts with the longest sample that is left, and is topped up with the shortest."""
     waiting = sorted(rows, key=lambda row: len(row.sample.input_ids))
     first, last = 0, len(waiting) - 1
@@ -69,7 +69,7 @@ def _packs(rows: list[Row], max_tokens: int) -> Iterator[list[Row]]:
         yield pack
 
 
-def _arrays(packs: list[list[Row]], pad_id: int) -> "Arrays":
+def _arrays(packs: list[list[TensorRow]], pad_id: int) -> "Arrays":
     import numpy as np
 
     shape = len(packs), max((sum(len(row.sample.input_ids) for row in pack) for pack in packs), default=0)

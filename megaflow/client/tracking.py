@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from megaflow.bus.backoff import persist
-from megaflow.client.background_tasks import Lifeline
+from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.groups import Rollout, TrainingSample
 from megaflow.client.waiting import Pending, Waiting, abandon
-from megaflow.domain.tokens.weight_history import Lineage
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.exports.token_rows import rows_of
 from megaflow.producers.runs import send_requests
 from megaflow.schemas import events as e
@@ -27,7 +27,9 @@ BLOBS_AT_ONCE = 32
 class Tracker:
     """Sends, watches and cancels the rollouts of one run."""
 
-    def __init__(self, deployment: Deployment, lifeline: Lifeline, waiting: Waiting, run: str, queue: str) -> None:
+    def __init__(
+        self, deployment: Deployment, lifeline: BackgroundTasks, waiting: Waiting, run: str, queue: str
+    ) -> None:
         self._stream, self._blobs = deployment.stream, deployment.blobs
         self._lifeline, self._waiting = lifeline, waiting
         self._run, self._queue = run, queue
@@ -104,7 +106,7 @@ def _training_samples(stored: bytes | None, place: str) -> list[TrainingSample]:
     names = "input_ids", "loss_mask", "logprobs", "versions", "logprobs_kind"
     return [
         TrainingSample(**{name: row[name] for name in names}, routed_experts=_array(row["routed_experts"]))
-        for row in rows_of(trajectory, Lineage())
+        for row in rows_of(trajectory, WeightHistory())
     ]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from megaflow.bus import Record
 from megaflow.bus.stream import Stream
-from megaflow.client.background_tasks import Lifeline
+from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.producers.runs import requests_lost
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -19,7 +19,7 @@ Pending = asyncio.Future[e.TrajectoryStored]
 class Waiting:
     """It holds only the rollouts that somebody waits for, and cancelling a future just ends that wait."""
 
-    def __init__(self, stream: Stream, lifeline: Lifeline) -> None:
+    def __init__(self, stream: Stream, lifeline: BackgroundTasks) -> None:
         self._stream, self._lifeline = stream, lifeline
         self._futures: dict[str, dict[Pending, str]] = {}
         """By rollout, each with its run."""

@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from megaflow.client.background_tasks import Lifeline
+from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.embedded_workers import employ
 from megaflow.client.limits import refuse_model
 from megaflow.consumers.roster import INTERVAL, LATE, SILENT
@@ -24,8 +24,8 @@ from megaflow.wiring.workers import ROLES
 log = structlog.get_logger()
 
 
-class Staff:
-    def __init__(self, deployment: Deployment, settings: Settings, lifeline: Lifeline) -> None:
+class AvailableWorkers:
+    def __init__(self, deployment: Deployment, settings: Settings, lifeline: BackgroundTasks) -> None:
         self._is_own = False
         self._models: set[str] = set()
         self._stream = deployment.stream

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from megaflow.projections.index import Index
+from megaflow.projections.index import RolloutIndex
 
 Minutes = Iterable[tuple[int, int, int]]
 
@@ -45,7 +45,7 @@ def throughput(minutes: Minutes, began: float, ended: float) -> Throughput:
     return Throughput(columns, width, math.ceil(most / step) * step)
 
 
-def rewards(index: Index, run: str) -> list[tuple[str, int]]:
+def rewards(index: RolloutIndex, run: str) -> list[tuple[str, int]]:
     """How many graded rollouts have each reward, or if there are many rewards, each tenth of their range."""
     few = list(index.select(f"SELECT reward, count(*) {GRADED} AND reward NOTNULL GROUP BY 1 LIMIT {BINS + 2}", run))
     if len(few) <= BINS + 1:

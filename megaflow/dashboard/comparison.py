@@ -6,7 +6,7 @@ import numpy as np
 from aiohttp import web
 
 from megaflow.dashboard.page import LOGS, Paging, find_run, paging, render
-from megaflow.projections.scores import Counts, compare, counts
+from megaflow.projections.scores import TaskCounts, compare, counts
 
 TASKS_A_PAGE = 50
 
@@ -33,7 +33,9 @@ async def side_by_side(request: web.Request) -> web.Response:
     return render(request, "comparison.html", names=names, runs=runs, paired=paired, page=page, tasks=tasks)
 
 
-def _shared_tasks(request: web.Request, first: Counts, second: Counts) -> tuple[Paging, list[tuple[str, Side, Side]]]:
+def _shared_tasks(
+    request: web.Request, first: TaskCounts, second: TaskCounts
+) -> tuple[Paging, list[tuple[str, Side, Side]]]:
     """The largest changes come first."""
     places = {task: place for place, task in enumerate(second.tasks)}
     pairs = np.array([(at, places[task]) for at, task in enumerate(first.tasks) if task in places], dtype=int)
@@ -44,5 +46,5 @@ def _shared_tasks(request: web.Request, first: Counts, second: Counts) -> tuple[
     return page, [(first.tasks[ours[at]], _side(first, ours[at]), _side(second, theirs[at])) for at in shown]
 
 
-def _side(run: Counts, at: int) -> Side:
+def _side(run: TaskCounts, at: int) -> Side:
     return Side(float(run.reward[at] / run.requested[at]), int(run.passed[at]), int(run.requested[at]))

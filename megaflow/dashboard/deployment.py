@@ -9,7 +9,7 @@ from aiohttp import web
 
 from megaflow.dashboard.page import LOGS, paging, render
 from megaflow.dashboard.rollout.history import version
-from megaflow.projections.index import Load
+from megaflow.projections.index import QueueLoad
 from megaflow.projections.monitor import Monitor
 from megaflow.projections.quotas import full_queues, standing
 from megaflow.projections.status import workers
@@ -25,7 +25,7 @@ GROUPS = {topics.SLOTS: topics.SCHEDULERS, topics.ROLLOUTS: topics.AGENTS, topic
 routes = web.RouteTableDef()
 
 
-class Place(NamedTuple):
+class RunLocation(NamedTuple):
     run: str | None
     """Given for a log that is one run's own."""
     monitor: Monitor
@@ -47,7 +47,7 @@ async def queues(request: web.Request) -> web.Response:
     for run, monitor, is_deserted in places:
         now, full = await standing(monitor), await full_queues(monitor)
         sections.append((run, is_deserted, now, monitor.index.queues(), full, await _lags(monitor)))
-    return render(request, "deployment_queues.html", sections=sections, left_out=left_out, idle=Load(0, 0, None))
+    return render(request, "deployment_queues.html", sections=sections, left_out=left_out, idle=QueueLoad(0, 0, None))
 
 
 @routes.get("/hosts")
@@ -112,7 +112,7 @@ async def dead_letters(request: web.Request) -> web.Response:
     return render(request, "deployment_letters.html", **values, quote=shlex.quote)
 
 
-async def _places(request: web.Request) -> tuple[list[Place], int]:
+async def _places(request: web.Request) -> tuple[list[RunLocation], int]:
     """The logs that matter now, and how many others there are. A finished run's own log has nothing going on."""
     logs = request.app[LOGS]
     unfinished = {log for log, (run, _) in await logs.runs() if run.waiting or run.running}
@@ -122,7 +122,9 @@ async def _places(request: web.Request) -> tuple[list[Place], int]:
     others = [log for log in readable if log not in owners] + [log for log in readable if log in unfinished]
     chosen = list(dict.fromkeys([*staffed, *others[:LOGS_SHOWN], *readable[:1]]))
     monitors = await asyncio.gather(*(log.monitor() for log in chosen))
-    places = [Place(owners.get(log), it, log.health.workers == 0) for log, it in zip(chosen, monitors, strict=True)]
+    places = [
+        RunLocation(owners.get(log), it, log.health.workers == 0) for log, it in zip(chosen, monitors, strict=True)
+    ]
     return places, len(readable) - len(places)
 
 

@@ -6,14 +6,14 @@ from typing import Self
 
 from megaflow.dashboard import charts
 from megaflow.dashboard.monitors import RECENT_MINUTES, Health, Summary
-from megaflow.projections.index import Run
+from megaflow.projections.index import RunSummary
 
 RATE_MINUTES = 5
 
 
 @dataclass(frozen=True)
-class Condition:
-    run: Run
+class RunHealth:
+    run: RunSummary
     state: str
     tone: str
     """The class that gives the state its colour and its sign."""
@@ -43,7 +43,7 @@ class Condition:
         return self.run.requested - self.left
 
 
-def _state(run: Run, health: Health) -> tuple[str, str, str | None]:
+def _state(run: RunSummary, health: Health) -> tuple[str, str, str | None]:
     if not run.waiting + run.running:
         tone = "graded" if run.graded else "failed" if run.failed else "cancelled"
         return "done" if run.graded else tone, tone, None

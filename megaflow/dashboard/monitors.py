@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import structlog
 
 from megaflow.consumers.roster import SILENT
-from megaflow.projections.index import Run
+from megaflow.projections.index import RunSummary
 from megaflow.projections.monitor import Monitor
 from megaflow.projections.quotas import full_queues, held_back
 from megaflow.projections.status import workers
@@ -47,7 +47,7 @@ class Health:
 
 
 class Summary(NamedTuple):
-    run: Run
+    run: RunSummary
     recent: list[tuple[int, int, int]]
     """The end of its throughput."""
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from megaflow.dashboard.filters import FILTERS, text
 from megaflow.dashboard.monitors import Log, Logs, Summary
-from megaflow.projections.index import SHORTEST_PREFIX, Entry, Run, near, nearest
+from megaflow.projections.index import SHORTEST_PREFIX, RolloutEntry, RunSummary, near, nearest
 from megaflow.projections.monitor import Monitor
 
 LOGS = web.AppKey("logs", Logs)
@@ -79,12 +79,12 @@ async def find_summary(request: web.Request, name: str) -> tuple[Log, Summary]:
     raise await unknown(request, "run", name)
 
 
-async def find_run(request: web.Request, name: str) -> tuple[Monitor, Run]:
+async def find_run(request: web.Request, name: str) -> tuple[Monitor, RunSummary]:
     log, summary = await find_summary(request, name)
     return await log.monitor(), summary.run
 
 
-async def find_rollout(request: web.Request, name: str) -> tuple[Monitor, Entry]:
+async def find_rollout(request: web.Request, name: str) -> tuple[Monitor, RolloutEntry]:
     """By its id, or the start of it."""
     found = await request.app[LOGS].rollouts(name, 2) if len(name) >= SHORTEST_PREFIX else []
     if len({rollout for _, rollout in found}) == 1:

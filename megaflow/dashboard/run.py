@@ -5,9 +5,9 @@ import time
 from aiohttp import web
 
 from megaflow.dashboard import charts
-from megaflow.dashboard.health import Condition
+from megaflow.dashboard.health import RunHealth
 from megaflow.dashboard.page import find_summary, render
-from megaflow.projections.index import Index
+from megaflow.projections.index import RolloutIndex
 
 STUCK = 8
 LATEST = "run = ? AND is_latest AND status"
@@ -27,7 +27,7 @@ routes = web.RouteTableDef()
 async def overview(request: web.Request) -> web.Response:
     log, summary = await find_summary(request, name := request.match_info["run"])
     index = (await log.monitor()).index
-    condition = Condition.of(summary, log.health)
+    condition = RunHealth.of(summary, log.health)
     return render(
         request,
         "run.html",
@@ -42,7 +42,7 @@ async def overview(request: web.Request) -> web.Response:
     )
 
 
-def _throughput(index: Index, condition: Condition) -> charts.Throughput | None:
+def _throughput(index: RolloutIndex, condition: RunHealth) -> charts.Throughput | None:
     run = condition.run
     if run.began is None or run.ended is None:
         return None

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from megaflow.dashboard.health import Condition
+from megaflow.dashboard.health import RunHealth
 from megaflow.dashboard.page import LOGS, paging, render, unknown
 from megaflow.projections.index import SHORTEST_PREFIX
 
@@ -16,7 +16,7 @@ routes = web.RouteTableDef()
 @routes.get("/")
 async def all_runs(request: web.Request) -> web.Response:
     logs = request.app[LOGS]
-    conditions = [Condition.of(summary, log.health) for log, summary in await logs.runs()]
+    conditions = [RunHealth.of(summary, log.health) for log, summary in await logs.runs()]
     conditions.sort(key=lambda it: ORDER.index(it.state) if it.state in ORDER else len(ORDER))
     workers = [log.health.workers for log in logs.all]
     return render(

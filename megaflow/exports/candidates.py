@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from megaflow.bus.backoff import persist
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.index import Entry
+from megaflow.projections.index import RolloutEntry
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.topics import trajectory_key
 from megaflow.schemas.trajectories import Trajectory
@@ -39,7 +39,7 @@ class LeftOut(Exception):
 
 @dataclass
 class Candidate:
-    entry: Entry
+    entry: RolloutEntry
     blobs: Blobs
     _stored: tuple[bytes, Trajectory] | None = None
 

@@ -9,7 +9,7 @@ from typing import Any
 from megaflow.exports import Counts, Format
 from megaflow.exports.candidates import Candidate, LeftOut, Reason
 from megaflow.exports.conversations import Conversation, conversations_of
-from megaflow.exports.sorted_events import Spool
+from megaflow.exports.sorted_events import SortedEvents
 from megaflow.projections.stored_rollouts import fold_each
 from megaflow.schemas.errors import BadInput
 
@@ -23,7 +23,7 @@ class Chat(Format[list[bytes]]):
     _rows = 0
 
     async def open(self, path: Path, stack: ExitStack) -> None:
-        self._spool = stack.enter_context(closing(Spool(self.monitor, path.with_name("events"))))
+        self._spool = stack.enter_context(closing(SortedEvents(self.monitor, path.with_name("events"))))
         await self._spool.fill(self.run)
         self._file = stack.enter_context(path.open("wb"))
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from megaflow.domain.rollout.prompts import Json, Question, question, text_of
-from megaflow.domain.rollout.state import Rollout, Stretch
+from megaflow.domain.rollout.prompts import Json, StepPrompt, question, text_of
+from megaflow.domain.rollout.state import ProgramSegment, RolloutState
 from megaflow.domain.rollout.steps import calls_of
 from megaflow.exports.broken_calls import arguments_of, without_broken_calls
 from megaflow.infra.templates.messages import plain_tool
@@ -25,7 +25,7 @@ class Conversation:
         return messages[: len(self.messages)] == self.messages and tools == self.tools
 
 
-def conversations_of(rollout: Rollout) -> list[Conversation]:
+def conversations_of(rollout: RolloutState) -> list[Conversation]:
     """The steps that a fork copied are trained on in their own rollout, so here they are only context."""
     request = rollout.request
     copied = request.origin.forked if request.origin else 0
@@ -58,7 +58,7 @@ def conversations_of(rollout: Rollout) -> list[Conversation]:
     return [replace(it, messages=it.messages[: max(it.trained) + 1]) for it in conversations if it.trained]
 
 
-def _calls(rollout: Rollout) -> Iterator[tuple[int, Question, Reply]]:
+def _calls(rollout: RolloutState) -> Iterator[tuple[int, StepPrompt, Reply]]:
     """Each question is made again by the worker's own code, from the rollout as it stood then."""
     for before, step in enumerate(rollout.steps):
         if step.reply:
@@ -66,7 +66,7 @@ def _calls(rollout: Rollout) -> Iterator[tuple[int, Question, Reply]]:
                 rollout,
                 steps=rollout.steps[:before],
                 stages=[stage for stage in rollout.stages if stage.first_step <= before],
-                deeds=[Stretch(0, before + 1, 0, False, step.query)],
+                deeds=[ProgramSegment(0, before + 1, 0, False, step.query)],
             )
             yield before + 1, question(then), step.reply
 

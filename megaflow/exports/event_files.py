@@ -10,7 +10,7 @@ from megaflow.schemas.errors import BadInput
 MAX_LINE_BYTES = 256 * 2**20
 
 
-class Line(Envelope):
+class EventLine(Envelope):
     topic: str | None = None
     """`env.placed` is on two topics. A dump of one topic by another tool does not say which."""
 
@@ -41,7 +41,7 @@ async def read(path: Path, topic: str, ids: Collection[str] | None = None) -> As
 
 def _parse(text: bytes, topic: str, place: str) -> Event | None:
     try:
-        line = Line.parse(text, MAX_LINE_BYTES)
+        line = EventLine.parse(text, MAX_LINE_BYTES)
         if line.dataref:
             raise BadInput("its data is in a blob store: save the events with megaflow replay --save")
         return line.open() if line.topic in (topic, None) else None

@@ -8,7 +8,7 @@ from typing import Generic
 from megaflow.exports import Format, Piece
 from megaflow.exports.candidates import Candidate, LeftOut, Reason
 from megaflow.exports.filters import Filters
-from megaflow.projections.index import Entry, Index
+from megaflow.projections.index import RolloutEntry, RolloutIndex
 
 READS_IN_FLIGHT = 8
 
@@ -16,7 +16,7 @@ READS_IN_FLIGHT = 8
 IN_ORDER = 'SELECT id FROM rollouts WHERE run = ? AND is_latest ORDER BY task, "group", sample'
 
 
-class Selection(Generic[Piece]):
+class ExportSelection(Generic[Piece]):
     def __init__(self, form: Format[Piece], filters: Filters) -> None:
         self.written = 0
         self.left_out: Counter[Reason] = Counter()
@@ -41,7 +41,7 @@ class Selection(Generic[Piece]):
         finally:
             await _drop(*(read for _, read in reads))
 
-    async def _read(self, entry: Entry) -> Piece:
+    async def _read(self, entry: RolloutEntry) -> Piece:
         candidate = Candidate(entry, self._form.monitor.blobs)
         self._form.admit(candidate)
         await self._filters.admit(candidate)
@@ -64,7 +64,7 @@ class Selection(Generic[Piece]):
         return task == self._task and self._kept == self._filters.samples_per_task
 
 
-def _entries(index: Index, run: str) -> Iterator[Entry]:
+def _entries(index: RolloutIndex, run: str) -> Iterator[RolloutEntry]:
     return filter(None, (index.rollout(rollout) for (rollout,) in index.select(IN_ORDER, run)))
 
 

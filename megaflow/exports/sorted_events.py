@@ -17,7 +17,7 @@ IS_WANTED = "SELECT 1 FROM rollouts WHERE id = ? AND run = ? AND status = 'grade
 OF_A_ROLLOUT = "SELECT * FROM records WHERE key = ? ORDER BY rowid"
 
 
-class Spool:
+class SortedEvents:
     def __init__(self, monitor: Monitor, path: Path) -> None:
         self._stream, self._index = monitor.stream, monitor.index
         self._file = sqlite3.connect(path)

@@ -5,7 +5,7 @@ from typing import Any
 
 from megaflow.domain.rollout.trajectory import tokens_of
 from megaflow.domain.tokens.sequences import routed_experts, samples
-from megaflow.domain.tokens.weight_history import Lineage
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.schemas.trajectories import Trajectory, Turn
 from megaflow.schemas.weights import Weights
 
@@ -13,7 +13,7 @@ UNKNOWN = -1
 FROM_THE_RESULT = ("rollout_id", "run", "task", "group", "sample", "reward", "stop_reason")
 
 
-def rows_of(trajectory: Trajectory, lineage: Lineage) -> Iterator[dict[str, Any]]:
+def rows_of(trajectory: Trajectory, lineage: WeightHistory) -> Iterator[dict[str, Any]]:
     """The steps that a fork copied are trained on in their own rollout, so here they are only context."""
     turns = [turn for turn in trajectory.steps if turn.source == "agent"]
     calls = [tokens_of(it) if it.model_name in (None, trajectory.agent.model_name) else None for it in turns]

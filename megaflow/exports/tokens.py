@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megaflow.domain.tokens.sequences import merge_rate, merging
-from megaflow.domain.tokens.weight_history import Lineages
+from megaflow.domain.tokens.weight_history import WeightHistories
 from megaflow.exports import Counts, Format
 from megaflow.exports.candidates import Candidate, LeftOut, Reason
 from megaflow.exports.token_rows import rows_of
@@ -17,7 +17,7 @@ class Tokens(Format[Trajectory]):
     _calls = _samples = _abandoned = 0
 
     async def open(self, path: Path, stack: ExitStack) -> None:
-        self._lineages = Lineages(self.monitor.stream)
+        self._lineages = WeightHistories(self.monitor.stream)
         await self._lineages.catch_up()
         self._table = stack.enter_context(TokenTable(path))
 

@@ -28,7 +28,7 @@ MODIFIED = 946_684_800
 Member = tuple[tarfile.TarInfo, IO[bytes] | None]
 
 
-class _Refused(Exception):
+class _BadArchive(Exception):
     """What is wrong with an archive, before its name is added."""
 
 
@@ -58,9 +58,9 @@ async def pack(files: Files, blobs: Blobs) -> Spool:
             return await asyncio.to_thread(_write, _inline_members(files))
         data = await (_download(archive.url, label) if archive.url else blobs.open(archive.key))
         if data is None:
-            raise _Refused("not in the blob store; submit the task again")
+            raise _BadArchive("not in the blob store; submit the task again")
         return await asyncio.to_thread(_repack, data, archive.sha256)
-    except _Refused as error:
+    except _BadArchive as error:
         raise BadInput(f"{label}: {error}") from None
 
 
@@ -84,10 +84,10 @@ async def _download(url: str, label: str) -> Spool:
             if response.status >= 500 or response.status in PASSING_STATUSES:
                 raise Outage(f"{label}: the server answered {response.status}")
             if response.status != 200:
-                raise _Refused(f"the server answered {response.status}")
+                raise _BadArchive(f"the server answered {response.status}")
             return await _body(response)
     except (ValueError, aiohttp.RedirectClientError, aiohttp.TooManyRedirects, aiohttp.ClientSSLError) as error:
-        raise _Refused(f"cannot be downloaded ({type(error).__name__})") from None
+        raise _BadArchive(f"cannot be downloaded ({type(error).__name__})") from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise Outage(f"{label}: the download failed ({type(error).__name__})") from None
 
@@ -103,13 +103,13 @@ async def _body(response: aiohttp.ClientResponse) -> Spool:
 
 def _check_size(size: int) -> None:
     if size > MAX_ARCHIVE_BYTES:
-        raise _Refused(f"over the limit of {MAX_ARCHIVE_BYTES >> 20} MiB")
+        raise _BadArchive(f"over the limit of {MAX_ARCHIVE_BYTES >> 20} MiB")
 
 
 def _repack(data: Spool, wanted: str) -> Spool:
     _check_size(len(data))
     if (found := sha256(data)) != wanted:
-        raise _Refused(f"its sha256 is {found}, not {wanted}")
+        raise _BadArchive(f"its sha256 is {found}, not {wanted}")
     try:
         if data[:2] == GZIP_MAGIC:
             unzipped, data = gzip.GzipFile(fileobj=reader(data)), Spool()
@@ -119,7 +119,7 @@ def _repack(data: Spool, wanted: str) -> Spool:
         with tarfile.open(fileobj=reader(data), mode="r:") as tar:
             return _write(_archive_members(tar))
     except (tarfile.TarError, OSError, EOFError, ValueError, zlib.error) as error:
-        raise _Refused(f"not a sound tar file, plain or gzipped ({error})") from error
+        raise _BadArchive(f"not a sound tar file, plain or gzipped ({error})") from error
 
 
 def _inline_members(files: Files) -> Iterator[Member]:
@@ -143,7 +143,7 @@ def _archive_members(tar: tarfile.TarFile) -> Iterator[Member]:
             header.linkname = member.linkname if member.issym() else str(_inside(member.linkname))
             yield header, None
         else:
-            raise _Refused(f"{member.name!r} is a device or a pipe")
+            raise _BadArchive(f"{member.name!r} is a device or a pipe")
 
 
 def _header(name: str, kind: bytes, executable: bool) -> tarfile.TarInfo:
@@ -158,7 +158,7 @@ def _header(name: str, kind: bytes, executable: bool) -> tarfile.TarInfo:
 def _inside(name: str) -> PurePosixPath:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or "\0" in name:
-        raise _Refused(f"{name!r} leaves the archive's root")
+        raise _BadArchive(f"{name!r} leaves the archive's root")
     return path
 
 
@@ -178,19 +178,19 @@ def _write(members: Iterable[Member]) -> Spool:
 
 def _check_against_earlier(header: tarfile.TarInfo, earlier: Mapping[str, tarfile.TarInfo]) -> None:
     if header.name == ".":
-        raise _Refused("a member has no name")
+        raise _BadArchive("a member has no name")
     if header.name in earlier and not (header.isdir() and earlier[header.name].isdir()):
-        raise _Refused(f"{header.name!r} is there twice")
+        raise _BadArchive(f"{header.name!r} is there twice")
     if header.islnk() and not (header.linkname in earlier and earlier[header.linkname].isreg()):
-        raise _Refused(f"{header.name!r} is a hard link to no file before it")
+        raise _BadArchive(f"{header.name!r} is a hard link to no file before it")
 
 
 def _check_place(header: tarfile.TarInfo, headers: Mapping[str, tarfile.TarInfo]) -> None:
     for parent in map(str, PurePosixPath(header.name).parents):
         if parent in headers and not headers[parent].isdir():
-            raise _Refused(f"{header.name!r} lies below {parent!r}, which is not a folder")
+            raise _BadArchive(f"{header.name!r} lies below {parent!r}, which is not a folder")
     if header.issym() and _escapes(header.name, headers):
-        raise _Refused(f"the link {header.name!r} leaves the archive's root")
+        raise _BadArchive(f"the link {header.name!r} leaves the archive's root")
 
 
 def _escapes(name: str, headers: Mapping[str, tarfile.TarInfo]) -> bool:

@@ -27,11 +27,11 @@ CHUNK_BYTES = 2**22
 Shape = TypeVar("Shape", bound=BaseModel)
 
 
-class Config(BaseModel):
+class ModelConfig(BaseModel):
     tie_word_embeddings: bool | None = None
 
 
-class Index(BaseModel):
+class ShardIndex(BaseModel):
     metadata: dict[str, Any] = {}
     weight_map: dict[str, Annotated[str, Field(pattern=r"^[^/\x00]+\.safetensors$")]] = Field(min_length=1)
 
@@ -50,8 +50,8 @@ class Header(RootModel[dict[str, Tensor | dict[str, str] | None]]):
     pass
 
 
-def config_of(folder: Path) -> Config:
-    return _parse(CONFIG, (folder / CONFIG).read_bytes(), Config)
+def config_of(folder: Path) -> ModelConfig:
+    return _parse(CONFIG, (folder / CONFIG).read_bytes(), ModelConfig)
 
 
 def shards_of(folder: Path) -> list[str]:
@@ -131,8 +131,8 @@ def _read(shard: Path) -> tuple[dict[str, Tensor], int]:
     return tensors, 8 + length
 
 
-def _index_of(folder: Path) -> Index:
-    return _parse(INDEX, (folder / INDEX).read_bytes(), Index)
+def _index_of(folder: Path) -> ShardIndex:
+    return _parse(INDEX, (folder / INDEX).read_bytes(), ShardIndex)
 
 
 def _parse(name: str, content: bytes, shape: type[Shape]) -> Shape:

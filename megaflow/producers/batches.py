@@ -27,7 +27,7 @@ Archives = Mapping[str, Callable[[], Content]]
 
 
 @dataclass
-class Batch:
+class RequestBatch:
     run: str
     requests: list[e.RolloutRequested]
     is_new: bool
@@ -41,7 +41,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Order:
+class TaskOrder:
     """All that is asked of one task."""
 
     request: e.RolloutRequested
@@ -70,7 +70,7 @@ def refuse_nameless_retry(retry_failed: bool, is_new: bool) -> None:
 
 def orders_of(
     sources: Sequence[str], run: str, settings: Settings, sandbox: SandboxKind | None, push: bool
-) -> Iterator[Order]:
+) -> Iterator[TaskOrder]:
     """Read and check tasks only as far as asked: `BadInput` may come after some good ones."""
     if push and settings.sandbox == "local":
         raise BadInput("--push needs Docker: a local sandbox is no image")
@@ -86,17 +86,17 @@ def orders_of(
             _refuse_unfit(request, settings)
         except BadInput as error:  # What the first task meets may be wrong with the command. Later it is the task.
             raise BadInput(f"{loaded.source}: {error}") if count > 1 else error from None
-        yield Order(request, settings.samples, loaded.source, {**loaded.archives, **archives})
+        yield TaskOrder(request, settings.samples, loaded.source, {**loaded.archives, **archives})
 
 
 def from_tasks(
     sources: Sequence[str], name: str | None, settings: Settings, sandbox: SandboxKind | None, push: bool = False
-) -> Batch:
+) -> RequestBatch:
     """A task's samples are neighbours, so that they share its image and the model's prefix cache."""
     run = new_name() if name is None else name
     orders = list(orders_of(sources, run, settings, sandbox, push))
     requests = [order.sample(number) for order in orders for number in range(order.samples)]
-    return Batch(run, requests, name is None, {order.request.task.name: order.archives for order in orders})
+    return RequestBatch(run, requests, name is None, {order.request.task.name: order.archives for order in orders})
 
 
 def _refuse_unfit(request: Request, settings: Settings) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from megaflow.domain.rollout.fold import stop_reason
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, explain
@@ -17,7 +17,9 @@ START_OVER = frozenset({Cause.REPLAY_DIVERGED, Cause.DEAD_LETTER, Cause.SANDBOX_
 """Causes after which a rollout's steps cannot be trusted, or could not be replayed."""
 
 
-def forks(parent: Rollout, step: int, samples: int, run: str, changes: Mapping[str, Any]) -> list[e.RolloutRequested]:
+def forks(
+    parent: RolloutState, step: int, samples: int, run: str, changes: Mapping[str, Any]
+) -> list[e.RolloutRequested]:
     """`changes` are the parts of the parent's recipe, and of its sampling, that are to differ."""
     finished = [it for it in parent.steps if (it.actions or it.reply) and all(a.outcome for a in it.actions.values())]
     most = sum(not it.reply or bool(it.reply.tool_calls or it.query) for it in finished)
@@ -38,7 +40,7 @@ def forks(parent: Rollout, step: int, samples: int, run: str, changes: Mapping[s
     return [e.RolloutRequested(**dict(first) | {"sample": sample}) for sample in range(samples)]
 
 
-def retry(request: e.RolloutRequested, failed: Rollout | None) -> e.RolloutRequested:
+def retry(request: e.RolloutRequested, failed: RolloutState | None) -> e.RolloutRequested:
     """It goes on from the failure's last step, because the fault was ours and the model's answers still stand."""
     origin, ending = request.origin, failed.ending if failed else None
     if origin and origin.stop_reason:
@@ -57,14 +59,14 @@ def regraded(request: Request) -> str | None:
     return request.origin.rollout if request.origin and request.origin.stop_reason else None
 
 
-def is_regradable(rollout: Rollout) -> bool:
+def is_regradable(rollout: RolloutState) -> bool:
     """A failure counts if it came after the agent was done."""
     if isinstance(rollout.ending, e.RolloutFailed):
         return bool(rollout.work) or rollout.ending.cause == Cause.VERIFIER_BROKEN
     return isinstance(rollout.ending, e.RolloutGraded)
 
 
-def stopped(parent: Rollout, task: Task) -> Origin:
+def stopped(parent: RolloutState, task: Task) -> Origin:
     """Where a regrade starts. Its steps are copies, which nobody trains on, so token ids stay behind."""
     before, earlier = parent.request.task, parent.request.origin
     takes_the_same = before.repository if task.repository else before.artifacts == task.artifacts
@@ -86,7 +88,7 @@ def stopped(parent: Rollout, task: Task) -> Origin:
     )
 
 
-def _past(rollout: Rollout) -> list[PastStep]:
+def _past(rollout: RolloutState) -> list[PastStep]:
     """Those of its first stage, since an origin has no stages."""
     end = rollout.stages[1].first_step if rollout.stages[1:] else None
     steps = [preserve(step, rollout.request.model) for step in rollout.steps[:end]]

@@ -10,8 +10,8 @@ from megaflow.consumers.environment.lost_events import account_for
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.domain.fleet import state as fleet
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.costs import Books, read_books
-from megaflow.projections.deployment_state import Folds
+from megaflow.projections.costs import CostRecords, read_books
+from megaflow.projections.deployment_state import DeploymentState
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.envelope import Envelope
@@ -46,7 +46,7 @@ async def prune_shared_log(
     """Return the runs that went. A run goes whole or not at all, so it waits for all that are ahead of it."""
     stream = deployment.stream
     places = await _places_read(deployment)  # First, so that what is submitted from now on lies beyond them.
-    ledger = await Folds(stream, deployment.blobs).ledger()
+    ledger = await DeploymentState(stream, deployment.blobs).ledger()
 
     queues = {queue: await _requests_in(deployment, queue) for queue in await stream.queues()}
     requests = [request for queued in queues.values() for request in queued]
@@ -76,7 +76,7 @@ async def prune_shared_log(
     return going
 
 
-def _needed_for_costs(books: Books, kept: set[str]) -> set[str]:
+def _needed_for_costs(books: CostRecords, kept: set[str]) -> set[str]:
     """The instances that a kept rollout used or may yet use, and all rollouts that share their bills."""
     users = {instance: set(tenants) for instance, tenants in books.tenants.items()}
     for rollout, result in books.results.items():
@@ -123,7 +123,7 @@ async def _places_read(deployment: Deployment) -> dict[tuple[str, int], int]:
 
     places[topics.SLOTS, 0] = (await Snapshots(stream, deployment.blobs).load()).offset
     books = await persist(deployment.blobs.get, topics.books_key(stream.bus.identity))
-    places[topics.INSTANCES, 0] = fleet.Books.model_validate_json(books).offset if books else 0
+    places[topics.INSTANCES, 0] = fleet.FleetState.model_validate_json(books).offset if books else 0
     return places
 
 

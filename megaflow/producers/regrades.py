@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from megaflow.bus.backoff import persist
 from megaflow.domain.rollout import agents
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.spool import Content
 from megaflow.producers.forks import is_regradable, stopped
@@ -42,7 +42,7 @@ class Regrade:
         self._blobs, self._loop = blobs, asyncio.get_running_loop()
         self._fields: dict[str, Any] = {"run": run, "sandbox": sandbox} | ({"grading": grading} if grading else {})
 
-    def add_rollout(self, parent: Rollout, tasks: Mapping[str, Loaded] | None) -> None:
+    def add_rollout(self, parent: RolloutState, tasks: Mapping[str, Loaded] | None) -> None:
         """With `tasks`, it is graded as the one of its task's name."""
         task = parent.request.task
         loaded = tasks.get(task.name) if tasks else Loaded(task, f"the rollout {parent.id}", {})

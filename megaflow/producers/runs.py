@@ -9,7 +9,7 @@ from megaflow.bus import Record
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.infra.blobs import Blobs
-from megaflow.producers.batches import Archives, Batch, refuse_difference, refuse_other_work
+from megaflow.producers.batches import Archives, RequestBatch, refuse_difference, refuse_other_work
 from megaflow.producers.forks import retry
 from megaflow.producers.run_names import beginning, claim_name
 from megaflow.projections.stored_rollouts import WHOLE, Offsets, events_of, fold_each, onwards, results_of
@@ -58,8 +58,8 @@ def requests_lost(lost: e.RequestsLost) -> MegaFlowError:
     return MegaFlowError(f"the broker deleted requests that waited in the queue {lost.queue!r}: submit them again")
 
 
-class Run:
-    def __init__(self, deployment: Deployment, batch: Batch, queue: str) -> None:
+class SubmittedRun:
+    def __init__(self, deployment: Deployment, batch: RequestBatch, queue: str) -> None:
         self.deployment = deployment
         self.batch = batch
         self.name = batch.run

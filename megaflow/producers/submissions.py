@@ -9,7 +9,7 @@ from itertools import islice
 
 from megaflow.bus import Record, Span
 from megaflow.infra.scratch import scratch
-from megaflow.producers.batches import Order, refuse_difference, refuse_other_work
+from megaflow.producers.batches import TaskOrder, refuse_difference, refuse_other_work
 from megaflow.producers.forks import regraded
 from megaflow.producers.run_names import beginning, claim_name
 from megaflow.producers.runs import queued, requests_of, retries_of, send_requests, store_archives
@@ -54,7 +54,7 @@ class Submission:
         """Those of earlier starts too, each in its latest retry, in the order of their first requests."""
         return (rollout for (rollout,) in self._record.execute("SELECT id FROM rollouts ORDER BY rowid"))
 
-    async def open(self, first: Sequence[Order]) -> None:
+    async def open(self, first: Sequence[TaskOrder]) -> None:
         """Refuse these tasks if an earlier start had others, and else lift the run's pause."""
         await claim_name(self._deployment, self.run)
         self._began = await beginning(self._stream, self._deployment.blobs, self.run)
@@ -69,7 +69,7 @@ class Submission:
         if any(self.rollouts()):
             await self._stream.post(topics.SLOTS, self.run, e.RunResumed(run=self.run))
 
-    async def send(self, first: Sequence[Order], rest: Iterator[Order]) -> None:
+    async def send(self, first: Sequence[TaskOrder], rest: Iterator[TaskOrder]) -> None:
         await self._send_lot(first)
         while lot := list(islice(rest, LOT)):
             for order in lot:
@@ -91,7 +91,7 @@ class Submission:
             self._note(some)
             self.count += len(some)
 
-    async def _send_lot(self, lot: Sequence[Order]) -> None:
+    async def _send_lot(self, lot: Sequence[TaskOrder]) -> None:
         archives = {
             key: make
             for order in lot
@@ -102,14 +102,14 @@ class Submission:
         await store_archives(self._deployment.blobs, archives)
         await self.queue(request for order in lot for request in self._unsent(order))
 
-    def _unsent(self, order: Order) -> Iterator[e.RolloutRequested]:
+    def _unsent(self, order: TaskOrder) -> Iterator[e.RolloutRequested]:
         sql, task = "SELECT 1 FROM rollouts WHERE task = ? AND sample = ?", order.request.task.name
         return (order.sample(it) for it in range(order.samples) if not self._record.execute(sql, (task, it)).fetchone())
 
     def _note(self, requests: Sequence[e.RolloutRequested]) -> None:
         self._record.executemany(NOTE, [(it.task.name, it.sample, it.retry, it.rollout_id) for it in requests])
 
-    async def _refuse_changes(self, order: Order) -> None:
+    async def _refuse_changes(self, order: TaskOrder) -> None:
         """Hashes can differ by the order of keys alone, so the earlier request has the last word."""
         now, sql = order.request, "SELECT content, topic, offset FROM earlier WHERE task = ?"
         for content, topic, offset in self._record.execute(sql, (now.task.name,)).fetchall():

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import ValidationError
 
-from megaflow.producers.batches import Batch, check_size, new_name
+from megaflow.producers.batches import RequestBatch, check_size, new_name
 from megaflow.schemas import events as e
 from megaflow.schemas.base import Data, SandboxKind
 from megaflow.schemas.errors import BadInput, explain
@@ -23,7 +23,7 @@ FINDINGS = frozenset({Cause.IMAGE_UNAVAILABLE, Cause.VERIFIER_BROKEN})
 Word = Literal["sound", "unsolvable", "trivially_passing", "flaky", "unbuildable", "no_solution", "unchecked"]
 
 
-class Trial(NamedTuple):
+class CheckedRollout(NamedTuple):
     """What a check needs of one rollout."""
 
     rollout: str
@@ -76,7 +76,9 @@ class Verdict(Data):
     """Where it is kept."""
 
 
-def batch_of(tasks: Sequence[Loaded], name: str | None, settings: Settings, sandbox: SandboxKind | None) -> Batch:
+def batch_of(
+    tasks: Sequence[Loaded], name: str | None, settings: Settings, sandbox: SandboxKind | None
+) -> RequestBatch:
     """Each agent has a group of its own, since a rollout's id does not depend on its agent."""
     repeats = settings.samples if "samples" in settings.model_fields_set else REPEATS
     check_size(2 * repeats * len(tasks))
@@ -91,7 +93,7 @@ def batch_of(tasks: Sequence[Loaded], name: str | None, settings: Settings, sand
         ]
     except ValidationError as error:
         raise BadInput(explain(error)) from None
-    return Batch(run, requests, name is None, {loaded.name: loaded.archives for loaded in tasks})
+    return RequestBatch(run, requests, name is None, {loaded.name: loaded.archives for loaded in tasks})
 
 
 def _showing_every_test(task: Task) -> Task:
@@ -102,7 +104,7 @@ def _showing_every_test(task: Task) -> Task:
     return task.model_copy(update={"verifier": task.verifier.model_copy(update={"suite": suite})})
 
 
-def judge(task: Task, trials: Sequence[Trial]) -> Verdict:
+def judge(task: Task, trials: Sequence[CheckedRollout]) -> Verdict:
     oracle, nop = ([it for it in trials if it.agent == agent] for agent in ("oracle", "nop"))
     suite, derived = task.verifier.suite, None
     if failure := _by_failures(trials):
@@ -128,7 +130,7 @@ def judge(task: Task, trials: Sequence[Trial]) -> Verdict:
     )
 
 
-def _by_failures(trials: Sequence[Trial]) -> tuple[Word, str | None] | None:
+def _by_failures(trials: Sequence[CheckedRollout]) -> tuple[Word, str | None] | None:
     """An image that one rollout did get can be had, so the others' failure to get it is ours."""
     if all(it.cause == Cause.IMAGE_UNAVAILABLE for it in trials):
         return "unbuildable", trials[0].error
@@ -136,7 +138,7 @@ def _by_failures(trials: Sequence[Trial]) -> tuple[Word, str | None] | None:
     return ("unchecked", ours[0].error or "cancelled") if ours else None
 
 
-def _by_rewards(oracle: Sequence[Trial], nop: Sequence[Trial]) -> tuple[Word, str | None]:
+def _by_rewards(oracle: Sequence[CheckedRollout], nop: Sequence[CheckedRollout]) -> tuple[Word, str | None]:
     for trials in (oracle, nop):
         if len({it.reward for it in trials}) > 1:
             rewards = ", ".join("no reward" if it.reward is None else f"{it.reward:g}" for it in trials)
@@ -153,7 +155,7 @@ def _by_rewards(oracle: Sequence[Trial], nop: Sequence[Trial]) -> tuple[Word, st
     return ("unchecked", nop[0].error) if idle is None else ("sound", None)
 
 
-def _derive(suite: Suite, oracle: Sequence[Trial], nop: Sequence[Trial]) -> Derived:
+def _derive(suite: Suite, oracle: Sequence[CheckedRollout], nop: Sequence[CheckedRollout]) -> Derived:
     """A test that is not in a log has failed there, as those of a module that cannot be imported have."""
     fixed, kept, flaky = [], [], []
     for test in sorted({test for trial in (*oracle, *nop) for test in trial.tests}):
@@ -168,7 +170,7 @@ def _derive(suite: Suite, oracle: Sequence[Trial], nop: Sequence[Trial]) -> Deri
     return Derived(fail_to_pass=suite.fail_to_pass or fixed, pass_to_pass=kept, flaky=flaky)
 
 
-def _scored(trial: Trial, suite: Suite, lists: Derived) -> Trial:
+def _scored(trial: CheckedRollout, suite: Suite, lists: Derived) -> CheckedRollout:
     """As it would be graded with these lists."""
     is_fixed = all(trial.tests.get(test) in suite.fixed for test in lists.fail_to_pass)
     return trial._replace(
@@ -176,11 +178,13 @@ def _scored(trial: Trial, suite: Suite, lists: Derived) -> Trial:
     )
 
 
-def _statuses(test: str, trials: Sequence[Trial]) -> set[str]:
+def _statuses(test: str, trials: Sequence[CheckedRollout]) -> set[str]:
     return {trial.tests.get(test, "failed").replace("error", "failed") for trial in trials}
 
 
-def _why_none(derived: Derived, oracle: Sequence[Trial], nop: Sequence[Trial]) -> tuple[Word, str | None]:
+def _why_none(
+    derived: Derived, oracle: Sequence[CheckedRollout], nop: Sequence[CheckedRollout]
+) -> tuple[Word, str | None]:
     """For a task in which no test goes from failing to passing every time."""
     if changing := [
         test for test in derived.flaky if "failed" in _statuses(test, nop) and "passed" in _statuses(test, oracle)

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.bus.stream import Stream
-from megaflow.domain.tokens.weight_history import Lineage, Lineages, letter_of
+from megaflow.domain.tokens.weight_history import WeightHistories, WeightHistory, letter_of
 from megaflow.projections.status import workers
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, explain
@@ -38,7 +38,7 @@ def update_of(model: str, path: str, version: int, generation: int) -> e.Weights
         raise BadInput(explain(error)) from None
 
 
-def restoration(lineage: Lineage, model: str, path: str, version: int) -> e.WeightsUpdated:
+def restoration(lineage: WeightHistory, model: str, path: str, version: int) -> e.WeightsUpdated:
     """It starts a generation if any later version may have sampled rollouts that still count."""
     update, newest = update_of(model, path, version, lineage.generation), lineage.newest
     is_going_back = newest and max(newest.version, lineage.restored.get(newest.generation, 0)) > version
@@ -50,7 +50,7 @@ def replacement(update: e.WeightsUpdated) -> e.WeightsUpdated:
     return update.model_copy(update={"generation": update.generation + 1, "restored": max(update.version - 1, 0)})
 
 
-async def publish(stream: Stream, lineages: Lineages, update: e.WeightsUpdated, way_back: str) -> e.WeightsLive:
+async def publish(stream: Stream, lineages: WeightHistories, update: e.WeightsUpdated, way_back: str) -> e.WeightsLive:
     """`way_back` names what the caller offers for going back. Of the live version, a gateway compares the tensors."""
     live, offset = lineages[update.model].live, lineages.position
     advice = f"give a higher one, or {way_back}"

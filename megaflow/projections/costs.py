@@ -45,7 +45,7 @@ class Costs(NamedTuple):
 
 
 @dataclass
-class Books:
+class CostRecords:
     results: Mapping[str, Result]
     bills: Mapping[str, e.InstanceBilled]
     tenants: Mapping[str, Collection[str]]
@@ -73,7 +73,7 @@ class Books:
         return all(rollout in self.results for rollout in self.tenants.get(instance, ()))
 
 
-async def read_books(stream: Stream) -> Books:
+async def read_books(stream: Stream) -> CostRecords:
     """Bills first: all that was placed on a billed instance is then among the placements."""
     bills: dict[str, e.InstanceBilled] = {}
     async for event in stream.history(topics.INSTANCES):
@@ -84,7 +84,9 @@ async def read_books(stream: Stream) -> Books:
         if isinstance(event.data, e.EnvPlaced) and event.data.instance:
             tenants.setdefault(event.data.instance, set()).add(event.subject)
     ended = stream.history(topics.RESULTS)
-    return Books({it.subject: it.data async for it in ended if isinstance(it.data, e.TrajectoryStored)}, bills, tenants)
+    return CostRecords(
+        {it.subject: it.data async for it in ended if isinstance(it.data, e.TrajectoryStored)}, bills, tenants
+    )
 
 
 def own_cost(spent: Spent | None, rented: bool = True) -> Cost:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from megaflow.bus import Span
 from megaflow.bus.stream import Stream
 from megaflow.consumers.environment.snapshots import Snapshots
-from megaflow.domain.fleet.state import Books
+from megaflow.domain.fleet.state import FleetState
 from megaflow.domain.scheduling.ledger import Ledger
-from megaflow.domain.tokens.weight_history import Lineage
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -24,7 +24,7 @@ FAR_BEHIND = 20_000
 
 @dataclass
 class Model:
-    lineage: Lineage = field(default_factory=Lineage)
+    lineage: WeightHistory = field(default_factory=WeightHistory)
     live_since: str | None = None
     replicas: dict[str, Event] = field(default_factory=dict)
     """The last `weights.loaded` of each."""
@@ -88,7 +88,7 @@ class DeadLetters:
         return self._letters[letter_id][1]
 
 
-class Folds:
+class DeploymentState:
     def __init__(self, stream: Stream, blobs: Blobs) -> None:
         self.dead_letters = DeadLetters(stream)
         self._stream = stream
@@ -97,7 +97,7 @@ class Folds:
         self._instances = Tail(stream, topics.INSTANCES)
         self._control = Tail(stream, topics.CONTROL)
         self._ledger: Ledger | None = None
-        self._books: Books | None = None
+        self._books: FleetState | None = None
         self._models = defaultdict[str, Model](Model)
         self._rates: dict[str, e.RateSet] = {}
 
@@ -110,11 +110,11 @@ class Folds:
                 self._ledger.apply(event, offset)
             return self._ledger
 
-    async def books(self) -> Books:
+    async def books(self) -> FleetState:
         async with self._instances.turn:
             if self._books is None or await self._instances.is_left_behind():
                 stored = await self._blobs.get(topics.books_key(self._stream.bus.identity))
-                self._books = Books.model_validate_json(stored) if stored else Books()
+                self._books = FleetState.model_validate_json(stored) if stored else FleetState()
                 self._instances.position = self._books.offset
             async for _, event in self._instances.news():
                 self._books.apply(event)

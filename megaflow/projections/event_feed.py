@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from megaflow.bus import Record, Span
 from megaflow.bus.stream import STANDING_TOPICS, Stream
-from megaflow.projections.selection import Selection
+from megaflow.projections.selection import EventSelection
 from megaflow.projections.times import moment
 from megaflow.schemas import topics
 from megaflow.schemas.envelope import Event
@@ -19,7 +19,7 @@ AT_ONCE = datetime.min.replace(tzinfo=UTC)
 Spans = dict[tuple[str, int], Span]
 
 
-async def spans(stream: Stream, selection: Selection) -> Spans:
+async def spans(stream: Stream, selection: EventSelection) -> Spans:
     """Of the partitions that can hold what is selected."""
     found: Spans = {}
     for name in filter(selection.reads, dict.fromkeys([*await _queues(stream), *(it.name for it in STANDING_TOPICS)])):
@@ -31,7 +31,9 @@ async def spans(stream: Stream, selection: Selection) -> Spans:
     return found
 
 
-async def merged(stream: Stream, within: Spans, selection: Selection) -> AsyncGenerator[tuple[Record, Event], None]:
+async def merged(
+    stream: Stream, within: Spans, selection: EventSelection
+) -> AsyncGenerator[tuple[Record, Event], None]:
     """In each partition's own order, and between partitions by the events' times."""
     await selection.learn_members(stream)
     async with AsyncExitStack() as stack:
@@ -54,7 +56,9 @@ async def merged(stream: Stream, within: Spans, selection: Selection) -> AsyncGe
             await pull(index)
 
 
-async def tail(stream: Stream, after: Spans, selection: Selection, receive: Callable[[Record, Event], None]) -> None:
+async def tail(
+    stream: Stream, after: Spans, selection: EventSelection, receive: Callable[[Record, Event], None]
+) -> None:
     """Hand on each later event as it arrives, from queues that are yet to be made too."""
 
     async def follow(topic: str, partition: int) -> None:

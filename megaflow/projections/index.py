@@ -18,7 +18,7 @@ SHORTEST_PREFIX = 4
 """How much of a rollout's id may stand for it."""
 
 
-class Run(Tally):
+class RunSummary(Tally):
     agent: str
     model: str | None
     grading: Grading | None
@@ -37,7 +37,7 @@ class Run(Tally):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class RolloutEntry:
     """A rollout, as `index.sql` describes it."""
 
     id: str
@@ -71,36 +71,36 @@ class Entry:
     seconds: dict[Phase, float]
 
 
-COLUMNS = ", ".join([*(f'"{field.name}"' for field in fields(Entry)[:-1]), *SECONDS])
+COLUMNS = ", ".join([*(f'"{field.name}"' for field in fields(RolloutEntry)[:-1]), *SECONDS])
 
 
-class Load(NamedTuple):
+class QueueLoad(NamedTuple):
     waiting: int
     running: int
     oldest: float | None
     """When the first of those that wait was requested."""
 
 
-class Index:
+class RolloutIndex:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
     def select(self, sql: str, *parameters: object) -> Iterator[Any]:
         return self._connection.execute(sql, parameters)
 
-    def entries(self, clauses: str, *parameters: object) -> list[Entry]:
+    def entries(self, clauses: str, *parameters: object) -> list[RolloutEntry]:
         """`clauses` are all that follows WHERE."""
         rows = self.select(f"SELECT {COLUMNS} FROM rollouts WHERE {clauses}", *parameters)
-        return [Entry(*row[: -len(PHASES)], seconds=_by_phase(row)) for row in rows]  # type: ignore[misc]
+        return [RolloutEntry(*row[: -len(PHASES)], seconds=_by_phase(row)) for row in rows]  # type: ignore[misc]
 
     def names(self) -> list[str]:
         """Of the runs, oldest first."""
         return [name for (name,) in self.select("SELECT run FROM runs ORDER BY ifnull(began, 0), rowid")]
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunSummary]:
         return [run for name in self.names() if (run := self.run(name))]
 
-    def run(self, name: str) -> Run | None:
+    def run(self, name: str) -> RunSummary | None:
         described = ("agent", "model", "grading", "queue", "began", "ended", "paused")
         rows = list(self.select(f"SELECT {', '.join(described + SECONDS)} FROM runs WHERE run = ?", name))
         if not rows:
@@ -116,7 +116,7 @@ class Index:
                 total += reward
         facts = dict(zip(described, rows[0], strict=False)) | dict(Tally.of_counts(name, statuses, +causes, total))
         facts["paused"] = rows[0][described.index("paused")]
-        return Run(**facts, steps=steps, cost=round(cost, 9), unpriced=unpriced, seconds=_by_phase(rows[0]))
+        return RunSummary(**facts, steps=steps, cost=round(cost, 9), unpriced=unpriced, seconds=_by_phase(rows[0]))
 
     def rollouts(
         self,
@@ -127,7 +127,7 @@ class Index:
         phase: str | None = None,
         limit: int | None = None,
         offset: int = 0,
-    ) -> Iterator[Entry]:
+    ) -> Iterator[RolloutEntry]:
         """Each in its latest try, in the order of their first requests. They are read a page at a time."""
         status = "running" if phase and not status else status
         wanted = {"run": run, "status": status, "cause": cause, "task": task, "phase": phase}
@@ -148,21 +148,21 @@ class Index:
         """Of every try, in the order of their requests."""
         return [it for (it,) in self.select("SELECT id FROM rollouts WHERE run = ? ORDER BY number", run)]
 
-    def rollout(self, rollout: str) -> Entry | None:
+    def rollout(self, rollout: str) -> RolloutEntry | None:
         return next(iter(self.entries("id = ?", rollout)), None)
 
-    def starting_with(self, prefix: str, limit: int) -> list[Entry]:
+    def starting_with(self, prefix: str, limit: int) -> list[RolloutEntry]:
         return self.entries("id >= ? AND id < ? ORDER BY id LIMIT ?", prefix, prefix + "~", limit)
 
     def result(self, rollout: str) -> Result | None:
         rows = list(self.select("SELECT result FROM rollouts JOIN results USING (number) WHERE id = ?", rollout))
         return Result.model_validate_json(rows[0][0]) if rows else None
 
-    def tries(self, entry: Entry) -> list[Entry]:
+    def tries(self, entry: RolloutEntry) -> list[RolloutEntry]:
         clauses = 'run = ? AND task = ? AND "group" = ? AND sample = ? ORDER BY retry'
         return self.entries(clauses, entry.run, entry.task, entry.group, entry.sample)
 
-    def offshoots(self, rollout: str) -> list[Entry]:
+    def offshoots(self, rollout: str) -> list[RolloutEntry]:
         return self.entries("origin = ? ORDER BY number LIMIT ?", rollout, PAGE)
 
     def throughput(self, run: str | None = None) -> list[tuple[int, int, int]]:
@@ -171,7 +171,7 @@ class Index:
         sql = f"SELECT minute, sum(ended), sum(failed) FROM minutes {where} GROUP BY minute ORDER BY minute"
         return list(self.select(sql, *parameters))
 
-    def queues(self, run: str | None = None) -> dict[str, Load]:
+    def queues(self, run: str | None = None) -> dict[str, QueueLoad]:
         """With `run`, only the queues that it has used, and only its rollouts in the counts."""
         sql = """
             SELECT queue, sum(count * (status = 'waiting')), sum(count * (status = 'running')), (
@@ -179,7 +179,7 @@ class Index:
                 WHERE queue = tallies.queue AND status = 'waiting' ORDER BY request_offset LIMIT 1
             ) FROM tallies WHERE count AND run = ifnull(?, run) GROUP BY queue ORDER BY queue
         """
-        return {queue: Load(*load) for queue, *load in self.select(sql, run)}
+        return {queue: QueueLoad(*load) for queue, *load in self.select(sql, run)}
 
 
 def near(text: str, ids: Iterable[str]) -> list[str]:

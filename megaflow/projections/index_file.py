@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 
-from megaflow.projections.index import Index
+from megaflow.projections.index import RolloutIndex
 from megaflow.projections.indexer import Indexer
 from megaflow.schemas.errors import MegaFlowError
 
@@ -20,13 +20,13 @@ DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 @contextmanager
-def open_index(folder: Path, identity: str) -> Iterator[tuple[Index, Indexer]]:
+def open_index(folder: Path, identity: str) -> Iterator[tuple[RolloutIndex, Indexer]]:
     """Each has a connection of its own, so that a question never waits for a batch."""
     path = folder / f"{identity}-{VERSION}.sqlite"
     try:
         with ExitStack() as stack:
             indexer = stack.enter_context(closing(Indexer(_create(path))))
-            yield Index(stack.enter_context(closing(sqlite3.connect(path, PATIENCE)))), indexer
+            yield RolloutIndex(stack.enter_context(closing(sqlite3.connect(path, PATIENCE)))), indexer
     except* sqlite3.DatabaseError as errors:
         if errors.subgroup(lambda error: _code(error) in DAMAGED):
             _delete(path)

@@ -15,7 +15,7 @@ from megaflow.bus import Record
 from megaflow.bus.stream import Delivery
 from megaflow.projections.costs import own_cost
 from megaflow.projections.index import SECONDS
-from megaflow.projections.timeline import PHASES, Clock, Mark, unix_time
+from megaflow.projections.timeline import PHASES, PhaseClock, TimelineEvent, unix_time
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.envelope import Event
@@ -23,7 +23,7 @@ from megaflow.schemas.envelope import Event
 ERROR_LENGTH = 300
 """What a list shows of an error. The whole is in the result."""
 STEPS = frozenset({e.ModelResponded.type, e.ActionRequested.type})
-CLOCK = [field.name for field in fields(Clock)]
+CLOCK = [field.name for field in fields(PhaseClock)]
 SET_CLOCK = ", ".join(f"{column} = ?" for column in CLOCK)
 ADD_SECONDS = ", ".join(f"{column} = {column} + ?" for column in SECONDS)
 
@@ -167,7 +167,7 @@ class Indexer:
         for rollout, its_records in by_rollout.items():
             sql = f"SELECT number, run, {', '.join(CLOCK)} FROM rollouts WHERE id = ?"
             for number, run, *state in self._execute(sql, (rollout,)).fetchall():
-                clock = Clock(*state)
+                clock = PhaseClock(*state)
                 seconds, step = _run_on(clock, its_records)
                 span = its_records[0].partition, its_records[0].offset, its_records[-1].offset
                 self._execute(
@@ -180,12 +180,12 @@ class Indexer:
                 self._execute(f"UPDATE runs SET {ADD_SECONDS} WHERE run = ?", (*seconds, run))
 
 
-def _run_on(clock: Clock, records: Sequence[Record]) -> tuple[list[float], int | None]:
+def _run_on(clock: PhaseClock, records: Sequence[Record]) -> tuple[list[float], int | None]:
     """The seconds that these events add to each phase, and the last step that they name."""
     seconds, step = dict.fromkeys(PHASES, 0.0), None
     for record in records:
         with suppress(ValidationError):
-            mark = Mark.model_validate_json(record.value)
+            mark = TimelineEvent.model_validate_json(record.value)
             step = mark.data.step if mark.type in STEPS else step
             if segment := clock.advance(mark):
                 seconds[segment.phase] += segment.end - segment.start

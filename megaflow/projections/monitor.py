@@ -6,8 +6,8 @@ from contextlib import aclosing, suppress
 from megaflow.bus import Record, Span
 from megaflow.bus.stream import Delivery, Stream
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.deployment_state import Folds
-from megaflow.projections.index import Entry, Index
+from megaflow.projections.deployment_state import DeploymentState
+from megaflow.projections.index import RolloutEntry, RolloutIndex
 from megaflow.projections.indexer import Emptied, Indexer, fingerprint
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -20,11 +20,11 @@ IGNORED = tuple(f'"type":"{it.type}"'.encode() for it in (e.EnvRequested, e.EnvP
 
 
 class Monitor:
-    def __init__(self, stream: Stream, blobs: Blobs, index: Index, indexer: Indexer) -> None:
+    def __init__(self, stream: Stream, blobs: Blobs, index: RolloutIndex, indexer: Indexer) -> None:
         self.stream = stream
         self.blobs = blobs
         self.index = index
-        self.folds = Folds(stream, blobs)
+        self.folds = DeploymentState(stream, blobs)
         self.backlog = 0
         """How many records the `catch_up` that is going on has yet to read."""
         self._indexer = indexer
@@ -37,9 +37,9 @@ class Monitor:
             while True:
                 with suppress(Emptied):
                     return await self._catch_up(timed)
-                self.folds = Folds(self.stream, self.blobs)
+                self.folds = DeploymentState(self.stream, self.blobs)
 
-    async def events(self, entry: Entry, after: int | None = None) -> list[Delivery]:
+    async def events(self, entry: RolloutEntry, after: int | None = None) -> list[Delivery]:
         """Its request and its events in `rollouts`, or only those past the offset `after`."""
         found: list[Delivery] = []
         if after is None:

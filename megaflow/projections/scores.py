@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from megaflow.projections.index import Index
+from megaflow.projections.index import RolloutIndex
 from megaflow.schemas.repositories import Grading
 
 Floats = NDArray[np.float64]
@@ -34,7 +34,7 @@ BY_TASK = f"""
 
 
 @dataclass(frozen=True)
-class Counts:
+class TaskCounts:
     """A run's latest tries, by task. All groups of a task are its samples."""
 
     run: str
@@ -97,7 +97,7 @@ class Move(BaseModel):
     other_mean: float
 
 
-class LeftOut(BaseModel):
+class UnpairedTasks(BaseModel):
     run: str
     tasks: int
     examples: list[str]
@@ -111,11 +111,11 @@ class Comparison(BaseModel):
     """Over the tasks that have a graded rollout in both runs."""
     moved: list[Move]
     """The largest changes, in either direction."""
-    left_out: list[LeftOut]
+    left_out: list[UnpairedTasks]
     """The tasks that only one of the runs has."""
 
 
-def counts(index: Index, run: str) -> Counts:
+def counts(index: RolloutIndex, run: str) -> TaskCounts:
     rows = index.select(BY_TASK, run, run)
     _, unfinished, least, most, _ = next(rows)
     columns = ("requested", "graded", "passed", "reward")
@@ -123,10 +123,10 @@ def counts(index: Index, run: str) -> Counts:
     sums = {name: table[name] for name in columns}
     bounds = max(min(least, 0), -FARTHEST), min(max(most, PASS), FARTHEST)
     (grading,) = next(index.select("SELECT max(grading) FROM runs WHERE run = ?", run))
-    return Counts(run, table["task"].tolist(), int(unfinished), bounds, **sums, grading=grading)
+    return TaskCounts(run, table["task"].tolist(), int(unfinished), bounds, **sums, grading=grading)
 
 
-def scores(counts: Counts, ks: Sequence[int] = ()) -> Scores:
+def scores(counts: TaskCounts, ks: Sequence[int] = ()) -> Scores:
     """With no `ks`: the powers of two, and the most samples that a task has."""
     most = int(counts.requested.max(initial=1))
     ks = sorted({*ks} or {most, *(2**power for power in range(most.bit_length()))})
@@ -147,13 +147,13 @@ def scores(counts: Counts, ks: Sequence[int] = ()) -> Scores:
     )
 
 
-def _mean(counts: Counts, samples: Floats) -> Estimate | None:
+def _mean(counts: TaskCounts, samples: Floats) -> Estimate | None:
     # A task weighs the share of its samples that are counted, which makes both means those of `status`.
     kept = samples > 0
     return estimate(counts.reward[kept] / samples[kept], counts.bounds, (samples / counts.requested)[kept])
 
 
-def _pass(counts: Counts, samples: Floats, k: int) -> Estimate | None:
+def _pass(counts: TaskCounts, samples: Floats, k: int) -> Estimate | None:
     kept = samples >= k
     return estimate(pass_at(k, samples[kept], counts.passed[kept]), (0, 1), (samples / counts.requested)[kept])
 
@@ -170,7 +170,7 @@ def pass_at(k: int, samples: Floats, passed: Floats) -> Floats:
     return chances
 
 
-def _notes(counts: Counts, ks: Sequence[int]) -> Iterator[str]:
+def _notes(counts: TaskCounts, ks: Sequence[int]) -> Iterator[str]:
     tasks, requested = len(counts.tasks), int(counts.requested.sum())
     if counts.unfinished:
         yield f"unfinished: {counts.unfinished} of {requested} rollouts have not ended, and count as 0 until they do"
@@ -193,7 +193,7 @@ def _notes(counts: Counts, ks: Sequence[int]) -> Iterator[str]:
         yield "a rollout with no reward counts as 0, which is more than some graded ones got"
 
 
-def compare(run: Counts, other: Counts) -> Comparison | None:
+def compare(run: TaskCounts, other: TaskCounts) -> Comparison | None:
     """Pairs tasks by name. None if the runs share no task."""
     places = {task: place for place, task in enumerate(other.tasks)}
     partners = np.array([places.get(task, -1) for task in run.tasks], dtype=int)
@@ -220,9 +220,9 @@ def compare(run: Counts, other: Counts) -> Comparison | None:
     )
 
 
-def _left_out(counts: Counts, shared: NDArray[np.int_]) -> LeftOut:
+def _left_out(counts: TaskCounts, shared: NDArray[np.int_]) -> UnpairedTasks:
     alone = np.delete(np.arange(len(counts.tasks)), shared)
-    return LeftOut(run=counts.run, tasks=len(alone), examples=[counts.tasks[at] for at in alone[:LISTED]])
+    return UnpairedTasks(run=counts.run, tasks=len(alone), examples=[counts.tasks[at] for at in alone[:LISTED]])
 
 
 def difference(before: Floats, after: Floats, reach: float) -> Difference | None:

@@ -19,7 +19,7 @@ OF_RUNS = {REQUESTS, topics.SLOTS, topics.ROLLOUTS, topics.HOSTS, topics.RESULTS
 
 
 @dataclass
-class Selection:
+class EventSelection:
     types: frozenset[str] = frozenset()
     run: str | None = None
     rollout: str | None = None

@@ -8,7 +8,7 @@ from megaflow.bus import Span
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.domain.rollout.fold import apply, begin_from, start
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.events import TrajectoryStored
 from megaflow.schemas.topics import RESULTS, ROLLOUTS
@@ -55,9 +55,9 @@ async def results_of(stream: Stream, ids: Iterable[str], began: Offsets = WHOLE)
     return results
 
 
-async def fold_each(events: AsyncIterable[Event]) -> AsyncGenerator[Rollout, None]:
+async def fold_each(events: AsyncIterable[Event]) -> AsyncGenerator[RolloutState, None]:
     """Yield each rollout as it ends, and then those that have not, so that only the unfinished are held."""
-    unfinished: dict[str, Rollout] = {}
+    unfinished: dict[str, RolloutState] = {}
     ended: set[str] = set()
     async for event in events:
         rollout = None if event.subject in ended else unfinished.get(event.subject) or start(event)
@@ -70,13 +70,13 @@ async def fold_each(events: AsyncIterable[Event]) -> AsyncGenerator[Rollout, Non
         yield rollout
 
 
-async def recall(stream: Stream, rollout_id: str, began: Offsets = WHOLE) -> Rollout | None:
+async def recall(stream: Stream, rollout_id: str, began: Offsets = WHOLE) -> RolloutState | None:
     """None if it has not started. Nothing past its ending is read."""
     async with aclosing(events_of(stream, {rollout_id}, began=began)) as events, aclosing(fold_each(events)) as found:
         return await anext(found, None)
 
 
-def fold_to_step(events: Sequence[Event], step: int) -> Rollout | None:
+def fold_to_step(events: Sequence[Event], step: int) -> RolloutState | None:
     """One rollout as it stood when that step of its last attempt was over. None if it never stood there."""
     states = enumerate(_states(events), 1)
     counts = [count for count, it in states if it and len(it.steps) == step and not (it.verifier or it.ending)]
@@ -91,7 +91,7 @@ def fold_to_step(events: Sequence[Event], step: int) -> Rollout | None:
     return None
 
 
-def _states(events: Iterable[Event]) -> Iterable[Rollout | None]:
+def _states(events: Iterable[Event]) -> Iterable[RolloutState | None]:
     """The one object, after each event."""
     rollout = None
     for event in events:

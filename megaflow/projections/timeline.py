@@ -62,7 +62,7 @@ class Outline(BaseModel):
     reply: ReplyOutline | None = None
 
 
-class Mark(BaseModel):
+class TimelineEvent(BaseModel):
     """The little of an event that a timeline needs, which is much quicker to read than all of it."""
 
     type: str
@@ -76,7 +76,7 @@ class Mark(BaseModel):
 
 
 @dataclass(slots=True)
-class Clock:
+class PhaseClock:
     since: float | None = None
     awaited: Phase | None = "queue"
     """The phase that its sandbox is in, until that is ready. The model is asked meanwhile."""
@@ -93,7 +93,7 @@ class Clock:
     def phase(self) -> Phase:
         return "grading" if self.course == "collected" else self.awaited or self.due
 
-    def advance(self, mark: Mark) -> Segment | None:
+    def advance(self, mark: TimelineEvent) -> Segment | None:
         """The gap that this event ends. Workers' clocks differ, so time is never let run backwards."""
         time = unix_time(mark.time)
         if time is None or self.course == "ended":
@@ -116,7 +116,7 @@ class Clock:
             self.action_step = mark.data.step
         return segment
 
-    def _ended_by(self, mark: Mark) -> Phase:
+    def _ended_by(self, mark: TimelineEvent) -> Phase:
         if mark.type in (e.ModelResponded.type, e.ModelFailed.type):
             return "model"
         if self.awaited or self.course == "collected":
@@ -127,7 +127,7 @@ class Clock:
             return "action" if self.course else "start-up"
         return ENDS.get(mark.type, self.due)
 
-    def _due_after(self, mark: Mark) -> Phase:
+    def _due_after(self, mark: TimelineEvent) -> Phase:
         if mark.type == e.ModelResponded.type:
             is_last = mark.data.reply and not mark.data.reply.tool_calls and self.course != "program"
             return "grading" if is_last else "action"
@@ -135,16 +135,16 @@ class Clock:
             return "model" if self.course else "grading"
         return BEGINS.get(mark.type, self.due)
 
-    def _is_replay(self, mark: Mark) -> bool:
+    def _is_replay(self, mark: TimelineEvent) -> bool:
         return mark.type == e.ActionExecuted.type and (self.due, self.action_step) != ("action", mark.data.step)
 
 
 def segments(events: Iterable[Event]) -> list[Segment]:
     """From a rollout's request and its events, in order. Neighbours of one phase are joined."""
-    clock = Clock()
+    clock = PhaseClock()
     found: list[Segment] = []
     for event in events:
-        segment = clock.advance(Mark.of(event))
+        segment = clock.advance(TimelineEvent.of(event))
         if segment and found and found[-1].phase == segment.phase:
             found[-1] = found[-1]._replace(end=segment.end)
         elif segment and segment.end > segment.start:

@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from megaflow.simulator.outcome import Outcome
+from megaflow.simulator.outcome import PolicyOutcome
 
 PANELS = {
     "cost_per_task": "Simulated cost of a task, dollars",
@@ -22,7 +22,7 @@ STYLES = {
 }
 
 
-def draw_picture(outcomes: Sequence[Outcome], path: Path) -> None:
+def draw_picture(outcomes: Sequence[PolicyOutcome], path: Path) -> None:
     figure = Figure(figsize=(12, 4), layout="constrained")
     panels = figure.subplots(ncols=len(PANELS))
     for axes, (figure_name, title) in zip(panels, PANELS.items(), strict=True):

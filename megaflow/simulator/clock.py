@@ -7,7 +7,7 @@ from itertools import count
 Then = Callable[[], None]
 
 
-class Clock:
+class VirtualClock:
     def __init__(self) -> None:
         self.now = 0.0
         self._timers: list[tuple[float, int, Then]] = []
@@ -27,7 +27,7 @@ class Clock:
 class Shared:
     """A host's CPUs or its link: each user gets an equal part of `capacity` a second, and at most `most`."""
 
-    def __init__(self, clock: Clock, capacity: float, most: float) -> None:
+    def __init__(self, clock: VirtualClock, capacity: float, most: float) -> None:
         self._clock, self._capacity, self._most = clock, capacity, most
         self._served = self._rate = self._since = 0.0
         self._ends: dict[Then, float] = {}

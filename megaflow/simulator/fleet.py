@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from megaflow.consumers.environment.machine import MOST_SANDBOXES
 from megaflow.domain.fleet.planning import SETTLING, Planner
-from megaflow.domain.fleet.state import Books
+from megaflow.domain.fleet.state import FleetState
 from megaflow.domain.scheduling.ledger import Entry
 from megaflow.infra.clouds.simulated import SimulatedCloud
 from megaflow.schemas import events as e
@@ -18,13 +18,13 @@ QUIET_TICKS = 6
 """While no sandbox waits the fleet plans this much less often, because each plan visits every instance."""
 
 
-class Renting:
+class SimulatedFleet:
     def __init__(self, world: World, inputs: Inputs, fleet: FleetSettings, host: HostSettings) -> None:
         self._world, self._inputs, self._fleet, self._host = world, inputs, fleet, host
         self._cloud = SimulatedCloud(
             lambda: world.clock.now, inputs.boot_seconds, inputs.interruptions_per_hour, inputs.seed
         )
-        self._planner, self._books = Planner(fleet, host), Books()
+        self._planner, self._books = Planner(fleet, host), FleetState()
         self._ticks = 0
         self._planned = -1
 

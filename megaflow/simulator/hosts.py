@@ -10,7 +10,7 @@ from megaflow.consumers.environment.host import CROWDED_SECONDS
 from megaflow.schemas import events as e
 from megaflow.schemas.fleet_settings import HostSettings
 from megaflow.schemas.rollouts import Cause
-from megaflow.simulator.clock import Clock, Shared, Then
+from megaflow.simulator.clock import Shared, Then, VirtualClock
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.workload import Profile
 
@@ -25,7 +25,7 @@ class Hardware(NamedTuple):
 
 
 @dataclass(slots=True)
-class Progress:
+class RolloutProgress:
     """What a rollout keeps when it loses a sandbox, and the times that are reported of it."""
 
     id: str
@@ -43,23 +43,23 @@ class Progress:
 
 @dataclass(frozen=True)
 class Surroundings:
-    clock: Clock
+    clock: VirtualClock
     inputs: Inputs
     settings: HostSettings
     pulls: int
     """How many images a host pulls at once."""
     on_beat: Callable[[str, e.Heartbeat], None]
     on_stock: Callable[[str, dict[str, list[str]]], None]
-    on_end: Callable[[Progress], None]
-    on_loss: Callable[[Progress, Cause], None]
+    on_end: Callable[[RolloutProgress], None]
+    on_loss: Callable[[RolloutProgress, Cause], None]
 
 
-class Host:
+class SimulatedHost:
     def __init__(self, name: str, hardware: Hardware, beat: e.Heartbeat, around: Surroundings) -> None:
         inputs = around.inputs
         self.around = around
         self.cpus = Shared(around.clock, hardware.cpus, min(inputs.burst_cpus, inputs.declared_cpus))
-        self.sandboxes: dict[Sandbox, None] = {}
+        self.sandboxes: dict[SimulatedSandbox, None] = {}
         self._name, self._beat = name, beat
         self._link = Shared(around.clock, hardware.mbps / 8, hardware.mbps / 8)
         self._images: dict[str, list[str]] = {}
@@ -70,8 +70,8 @@ class Host:
         self._is_draining = self._is_gone = False
         around.on_beat(name, beat)
 
-    def open(self, progress: Progress) -> None:
-        sandbox = Sandbox(self, progress)
+    def open(self, progress: RolloutProgress) -> None:
+        sandbox = SimulatedSandbox(self, progress)
         self.sandboxes[sandbox] = None
         sandbox.go_on()
 
@@ -133,8 +133,8 @@ class Host:
             around.on_beat(self._name, self._beat)
 
 
-class Sandbox:
-    def __init__(self, host: Host, progress: Progress) -> None:
+class SimulatedSandbox:
+    def __init__(self, host: SimulatedHost, progress: RolloutProgress) -> None:
         self._host, self._progress = host, progress
         self._memory_mb = 0.0
         self._life = self._live()

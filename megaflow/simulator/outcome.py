@@ -9,7 +9,7 @@ from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.world import World
 
 
-class Outcome(Data):
+class PolicyOutcome(Data):
     policy: str
     cost: float
     minutes: float
@@ -31,9 +31,11 @@ class Outcome(Data):
     """Rollouts that want more memory than they declare. They are held to the limit, where real ones would break."""
 
 
-def sum_up(policy: str, world: World, inputs: Inputs, instances: int, cost: float, unbilled: float = 0) -> Outcome:
+def sum_up(
+    policy: str, world: World, inputs: Inputs, instances: int, cost: float, unbilled: float = 0
+) -> PolicyOutcome:
     ended = world.ended
-    return Outcome(
+    return PolicyOutcome(
         policy=policy,
         cost=round(cost, 4),
         minutes=round(fmean(it.ended - it.admitted for it in ended) / 60, 2),

@@ -8,10 +8,10 @@ from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings, InstanceType
 from megaflow.schemas.settings import Settings
-from megaflow.simulator.fleet import Renting
+from megaflow.simulator.fleet import SimulatedFleet
 from megaflow.simulator.hosts import Hardware
 from megaflow.simulator.inputs import Inputs
-from megaflow.simulator.outcome import Outcome, sum_up
+from megaflow.simulator.outcome import PolicyOutcome, sum_up
 from megaflow.simulator.workload import draw
 from megaflow.simulator.world import World
 
@@ -33,17 +33,17 @@ def ours(settings: Settings) -> tuple[FleetSettings, HostSettings]:
     return FleetSettings(cloud="local", types=PACKED_TYPES, max_instances=ANY_NUMBER), host
 
 
-class Comparison:
+class PolicyComparison:
     def __init__(self, inputs: Inputs, settings: Settings, tasks: int) -> None:
         self._inputs, self._settings = inputs, settings
         self._profiles = draw(inputs, tasks)
         self._at_once = min(tasks, settings.concurrency) if "concurrency" in settings.model_fields_set else tasks
 
-    async def outcomes(self, spot: bool = False) -> list[Outcome]:
+    async def outcomes(self, spot: bool = False) -> list[PolicyOutcome]:
         megaflow = await self.megaflow()  # First, as it is the one that a user's settings can make impossible.
         return [await self.centralised(), await self.paper(), megaflow, *([await self.spot()] if spot else [])]
 
-    async def centralised(self) -> Outcome:
+    async def centralised(self) -> PolicyOutcome:
         """It is billed as the paper bills it: the machines for their rollouts' mean time, and not for the tail."""
         settings = self._with(host=HostSettings(), mode="persistent")
         world = World(self._inputs, settings, self._profiles, knows_images=False)
@@ -59,7 +59,7 @@ class Comparison:
         cost = each_second * sum(it.ended - it.admitted for it in world.ended) / self._at_once
         return sum_up("centralised", world, self._inputs, machines, cost, each_second * world.ended[-1].ended - cost)
 
-    async def paper(self) -> Outcome:
+    async def paper(self) -> PolicyOutcome:
         """A task that declares more than the instance has gets all of it."""
         small = InstanceType(cpus=SMALL_CPUS, memory_mb=SMALL_MEMORY_MB, price=self._inputs.paper_price)
         fleet = FleetSettings(cloud="local", types={"ecs.c8a.2xlarge": small}, max_instances=ANY_NUMBER)
@@ -69,16 +69,16 @@ class Comparison:
         inputs = self._inputs.model_copy(update={"declared_cpus": cpus, "declared_memory_mb": memory_mb})
         return await self._rent("paper", inputs, fleet, self._with(host=host, mode="ephemeral"))
 
-    async def megaflow(self) -> Outcome:
+    async def megaflow(self) -> PolicyOutcome:
         return await self._ours("megaflow", lambda kind: None)
 
-    async def spot(self) -> Outcome:
+    async def spot(self) -> PolicyOutcome:
         share = 1 - self._inputs.spot_discount
         return await self._ours(
             "megaflow-spot", lambda it: it.price * share if it.spot_price is None else it.spot_price
         )
 
-    async def _ours(self, policy: str, spot_price: Callable[[InstanceType], float | None]) -> Outcome:
+    async def _ours(self, policy: str, spot_price: Callable[[InstanceType], float | None]) -> PolicyOutcome:
         fleet, host = ours(self._settings)
         types = {name: kind.model_copy(update={"spot_price": spot_price(kind)}) for name, kind in fleet.types.items()}
         size = self._inputs.environment.size
@@ -91,9 +91,9 @@ class Comparison:
         settings = self._with(host=host, concurrency=min(self._at_once, fleet.max_instances * on_each))
         return await self._rent(policy, self._inputs, fleet.model_copy(update={"types": types}), settings)
 
-    async def _rent(self, policy: str, inputs: Inputs, fleet: FleetSettings, settings: Settings) -> Outcome:
+    async def _rent(self, policy: str, inputs: Inputs, fleet: FleetSettings, settings: Settings) -> PolicyOutcome:
         world = World(inputs, settings, self._profiles)
-        renting = Renting(world, inputs, fleet, settings.host)
+        renting = SimulatedFleet(world, inputs, fleet, settings.host)
         await self._play(world, renting.tick, lambda: world.is_done and renting.is_back_to_rest)
         bills = renting.bills()
         return sum_up(policy, world, inputs, len(bills), sum(bills))

@@ -9,7 +9,7 @@ STEPS = 20
 """Each stands for several real ones. When CPUs are shared evenly, the mean delay does not depend on bursts' lengths."""
 
 
-class Step(NamedTuple):
+class SimulatedStep(NamedTuple):
     model_seconds: float
     cpu_seconds: float
 
@@ -18,7 +18,7 @@ class Profile(NamedTuple):
     """What one rollout asks of a host."""
 
     image: str
-    steps: list[Step]
+    steps: list[SimulatedStep]
     resting_mb: float
     burst_mb: float
 
@@ -34,7 +34,9 @@ def draw(inputs: Inputs, rollouts: int) -> list[Profile]:
         waits, bursts = _split(random, seconds * (1 - busy)), _split(random, seconds * inputs.used_cpus)
         resting_mb = mean_resting_mb * _factor(random, inputs.memory_spread)
         image = f"task-{number // inputs.rollouts_per_image}"
-        profiles.append(Profile(image, list(map(Step, waits, bursts)), resting_mb, resting_mb * inputs.burst_memory))
+        profiles.append(
+            Profile(image, list(map(SimulatedStep, waits, bursts)), resting_mb, resting_mb * inputs.burst_memory)
+        )
     return profiles
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from megaflow.domain.rollout.fold import OTHER_TRIES
 from megaflow.domain.scheduling.admission import Backlog, admit
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Entry, Ledger
 from megaflow.domain.scheduling.placement import place
 from megaflow.domain.scheduling.prefetch import Prefetcher
@@ -16,8 +16,8 @@ from megaflow.schemas.rollouts import Cause, Request
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task, Verifier
 from megaflow.schemas.topics import DEFAULT_QUEUE
-from megaflow.simulator.clock import Clock
-from megaflow.simulator.hosts import Hardware, Host, Progress, Surroundings
+from megaflow.simulator.clock import VirtualClock
+from megaflow.simulator.hosts import Hardware, RolloutProgress, SimulatedHost, Surroundings
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.workload import Profile
 
@@ -26,10 +26,10 @@ class World:
     def __init__(
         self, inputs: Inputs, settings: Settings, profiles: Sequence[Profile], knows_images: bool = True
     ) -> None:
-        self.clock, self.ledger = Clock(), Ledger()
+        self.clock, self.ledger = VirtualClock(), Ledger()
         self.beats: dict[str, e.Heartbeat] = {}
-        self.hosts: dict[str, Host] = {}
-        self.ended: list[Progress] = []
+        self.hosts: dict[str, SimulatedHost] = {}
+        self.ended: list[RolloutProgress] = []
         self.losses: Counter[Cause] = Counter()
         self.changes = 0
         """It rises with everything that the scheduler or the fleet could act on."""
@@ -37,11 +37,12 @@ class World:
         requests = _requests(inputs, settings, profiles)
         self.waiting = deque(enumerate(requests))
         self._rollouts = {
-            it.rollout_id: Progress(it.rollout_id, profile) for it, profile in zip(requests, profiles, strict=True)
+            it.rollout_id: RolloutProgress(it.rollout_id, profile)
+            for it, profile in zip(requests, profiles, strict=True)
         }
         self._wanted = e.EnvRequested(sandbox=1, kind="docker", size=inputs.environment.size, mode=settings.mode)
         self._settings, self._knows_images = settings, knows_images
-        self._stocks, self._prefetcher = Stocks(), Prefetcher()
+        self._stocks, self._prefetcher = ImageLocality(), Prefetcher()
         self._scheduled = -1
         self._around = Surroundings(
             self.clock,
@@ -59,7 +60,7 @@ class World:
         return len(self.ended) == len(self._rollouts)
 
     def add_host(self, name: str, hardware: Hardware, beat: e.Heartbeat) -> None:
-        self.hosts[name] = Host(name, hardware, beat, self._around)
+        self.hosts[name] = SimulatedHost(name, hardware, beat, self._around)
 
     def remove_host(self, name: str) -> None:
         if host := self.hosts.pop(name, None):
@@ -96,7 +97,7 @@ class World:
             self._rollouts[rollout].admitted = self.clock.now
             self._ask(self._rollouts[rollout])
 
-    def _ask(self, progress: Progress) -> None:
+    def _ask(self, progress: RolloutProgress) -> None:
         images = [progress.profile.image] if self._knows_images else []
         own = {"sandbox": progress.sandbox, "images": images, "is_crowded_out": progress.evictions > 0}
         self.record([(progress.id, self._wanted.model_copy(update=own))])
@@ -105,12 +106,12 @@ class World:
         self.beats[host] = beat
         self.changes += 1
 
-    def _end(self, progress: Progress) -> None:
+    def _end(self, progress: RolloutProgress) -> None:
         progress.ended = self.clock.now
         self.ended.append(progress)
         self.record([(progress.id, e.SlotFreed(number=self.ledger.slots[progress.id].number))])
 
-    def _lose(self, progress: Progress, cause: Cause) -> None:
+    def _lose(self, progress: RolloutProgress, cause: Cause) -> None:
         self.losses[cause] += 1
         progress.sandbox += 1
         progress.evictions += cause == Cause.HOST_CROWDED

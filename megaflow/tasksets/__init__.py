@@ -20,7 +20,7 @@ from megaflow.tasksets import (
     swesmith,
 )
 from megaflow.tasksets.loaded import Loaded
-from megaflow.tasksets.selection import Candidate
+from megaflow.tasksets.selection import TaskCandidate
 
 __all__ = ["Loaded", "load"]
 
@@ -51,7 +51,7 @@ def _distinct(tasks: Iterable[Loaded]) -> Iterator[Loaded]:
             yield loaded
 
 
-def _candidates(source: str) -> Iterator[Candidate]:
+def _candidates(source: str) -> Iterator[TaskCandidate]:
     try:
         if source.lower() == "examples":  # First, since many repositories have a folder of that name, as ours does.
             yield from _on_disk(EXAMPLES)
@@ -66,7 +66,7 @@ def _candidates(source: str) -> Iterator[Candidate]:
         raise BadInput(f"{error.filename or source}: {error.strerror}") from error
 
 
-def _on_disk(path: Path) -> Iterator[Candidate]:
+def _on_disk(path: Path) -> Iterator[TaskCandidate]:
     if path.is_dir():
         yield from harbor.candidates(path)
     elif path.suffix.lower() in rows.SUFFIXES:

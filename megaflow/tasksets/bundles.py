@@ -18,7 +18,7 @@ MAX_INLINE_BYTES = 64 * 2**10
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileEntry:
     """A file, a link or an empty folder."""
 
     name: str
@@ -46,9 +46,9 @@ class Bundler:
     archives: dict[str, Callable[[], Content]] = field(default_factory=dict)
 
     def bundle_text(self, files: Mapping[str, str]) -> Files:
-        return self.bundle([Entry(name, text.encode()) for name, text in files.items()])
+        return self.bundle([FileEntry(name, text.encode()) for name, text in files.items()])
 
-    def bundle(self, entries: Sequence[Entry], folder: str | None = None) -> Files:
+    def bundle(self, entries: Sequence[FileEntry], folder: str | None = None) -> Files:
         where = folder or self.source
         entries = sorted(entries, key=lambda entry: entry.name)
         size = sum(entry.size for entry in entries)
@@ -69,7 +69,7 @@ def _check_size(size: int, where: str) -> None:
         raise BadInput(f"{where}: over the limit of {MAX_ARCHIVE_BYTES >> 20} MiB; put large files in an image")
 
 
-def _inline(entries: Sequence[Entry]) -> Files | None:
+def _inline(entries: Sequence[FileEntry]) -> Files | None:
     if any(entry.content is None for entry in entries):
         return None
     try:
@@ -82,7 +82,7 @@ def _inline(entries: Sequence[Entry]) -> Files | None:
     return Files(text=text, executable=[entry.name for entry in entries if entry.executable])
 
 
-def _tar(entries: Sequence[Entry]) -> Spool:
+def _tar(entries: Sequence[FileEntry]) -> Spool:
     buffer = Spool()
     with tarfile.open(fileobj=buffer.as_file(), mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
         for entry in entries:
@@ -91,7 +91,7 @@ def _tar(entries: Sequence[Entry]) -> Spool:
     return buffer
 
 
-def _header(entry: Entry, size: int) -> tarfile.TarInfo:
+def _header(entry: FileEntry, size: int) -> tarfile.TarInfo:
     header = tarfile.TarInfo(entry.name)
     header.size = size
     if entry.link is not None:
@@ -103,7 +103,7 @@ def _header(entry: Entry, size: int) -> tarfile.TarInfo:
     return header
 
 
-def _remake(entries: Sequence[Entry], archive: Archive, where: str) -> Spool:
+def _remake(entries: Sequence[FileEntry], archive: Archive, where: str) -> Spool:
     try:
         tar = _tar(entries)
     except OSError as error:

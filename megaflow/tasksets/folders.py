@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from megaflow.schemas.errors import BadInput
-from megaflow.tasksets.bundles import Entry
+from megaflow.tasksets.bundles import FileEntry
 
 # pip compiles the packaged examples as it installs them, and that must not change the tasks.
 LITTER = {"__pycache__", ".DS_Store"}
@@ -46,7 +46,7 @@ def text(path: Path, task: Path, limit: int) -> str:
     return content
 
 
-def runnable(entry: Entry) -> Entry:
+def runnable(entry: FileEntry) -> FileEntry:
     """Undo what a Windows editor does to a shell script, which bash would take as part of its commands."""
     if not entry.name.lower().endswith(".sh") or entry.content is None or entry.size > MAX_SCRIPT_BYTES:
         return entry
@@ -55,11 +55,11 @@ def runnable(entry: Entry) -> Entry:
     return entry if clean == script or b"\0" in script else replace(entry, content=clean)
 
 
-def overlaid(below: Sequence[Entry], above: Sequence[Entry]) -> list[Entry]:
+def overlaid(below: Sequence[FileEntry], above: Sequence[FileEntry]) -> list[FileEntry]:
     return list({entry.name: entry for entry in (*below, *above)}.values())
 
 
-def entries(folder: Path, task: Path, ignores: Callable[[PurePosixPath], bool] | None = None) -> list[Entry]:
+def entries(folder: Path, task: Path, ignores: Callable[[PurePosixPath], bool] | None = None) -> list[FileEntry]:
     """A link within `folder` stays a link. One to another part of the task is replaced by what it points to."""
     root = resolve_inside(folder, task)
     if not root.is_dir():
@@ -69,7 +69,7 @@ def entries(folder: Path, task: Path, ignores: Callable[[PurePosixPath], bool] |
 
 def _walk(
     folder: Path, prefix: PurePosixPath, above: tuple[Path, ...], task: Path, ignores: Callable[[PurePosixPath], bool]
-) -> Iterator[Entry]:
+) -> Iterator[FileEntry]:
     root = above[0]
     for path in sorted(path for path in folder.iterdir() if path.name not in LITTER):
         name = prefix / path.name
@@ -77,7 +77,7 @@ def _walk(
             continue
         target = resolve_inside(path, task) if path.is_symlink() else above[-1] / path.name
         if path.is_symlink() and target.is_relative_to(root):
-            yield Entry(str(name), link=os.path.relpath(target, root / prefix))
+            yield FileEntry(str(name), link=os.path.relpath(target, root / prefix))
         elif not path.is_dir():
             yield _file(path, str(name))
         elif target in above:
@@ -85,11 +85,11 @@ def _walk(
         elif inside := list(_walk(path, name, (*above, target), task, ignores)):
             yield from inside
         elif not ignores(name):
-            yield Entry(str(name))
+            yield FileEntry(str(name))
 
 
-def _file(path: Path, name: str) -> Entry:
+def _file(path: Path, name: str) -> FileEntry:
     mode = path.stat().st_mode
     if not stat.S_ISREG(mode):
         raise BadInput(f"{path}: a task holds only files, folders and links")
-    return Entry(name, path.absolute(), executable=bool(mode & stat.S_IXUSR))
+    return FileEntry(name, path.absolute(), executable=bool(mode & stat.S_IXUSR))

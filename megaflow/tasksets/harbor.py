@@ -14,13 +14,13 @@ from pydantic import ValidationError
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.tasks import Solution, Stage, Task, Verifier
 from megaflow.tasksets import folders, harbor_config
-from megaflow.tasksets.bundles import Bundler, Entry
+from megaflow.tasksets.bundles import Bundler, FileEntry
 from megaflow.tasksets.folders import child
-from megaflow.tasksets.harbor_config import Config, Step, VerifierSection
+from megaflow.tasksets.harbor_config import StepSection, TaskConfig, VerifierSection
 from megaflow.tasksets.harbor_environment import COMPOSE_FILE, Definition
 from megaflow.tasksets.harbor_startup import Chore, in_turn
 from megaflow.tasksets.loaded import MAX_INSTRUCTION_BYTES, Loaded
-from megaflow.tasksets.selection import Candidate
+from megaflow.tasksets.selection import TaskCandidate
 
 MAX_CONFIG_BYTES = 256 * 2**10
 VERIFIER_SECONDS = 600
@@ -34,7 +34,7 @@ CANARY = re.compile(r"\A\s*+(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\
 UNUSUAL_INTERPRETER = re.compile(rb"#!(?![ \t]*(/usr)?/bin/(env +)?(ba)?sh[ \t]*(\n|\Z))")
 
 
-def candidates(path: Path) -> Iterator[Candidate]:
+def candidates(path: Path) -> Iterator[TaskCandidate]:
     found = list(_find(path, above=()))
     if not found:
         raise BadInput(
@@ -45,15 +45,17 @@ def candidates(path: Path) -> Iterator[Candidate]:
         yield _candidate(folder)
 
 
-def _candidate(folder: Path) -> Candidate:
+def _candidate(folder: Path) -> TaskCandidate:
     """A task that is refused goes by its folder's name, so that a filter can leave it out."""
     config = None
     with suppress(BadInput):
         config = _config(folder)
-    return Candidate(partial(_load, folder, config), {}, (config.task.name if config else "") or folder.resolve().name)
+    return TaskCandidate(
+        partial(_load, folder, config), {}, (config.task.name if config else "") or folder.resolve().name
+    )
 
 
-def _load(folder: Path, config: Config | None) -> Loaded:
+def _load(folder: Path, config: TaskConfig | None) -> Loaded:
     try:
         reader = _Reader(folder, config or _config(folder), Bundler(str(folder)))
         return Loaded(reader.read(), str(folder), reader.bundler.archives)
@@ -83,7 +85,7 @@ def _required(folder: Path, name: str, task: Path) -> Path:
     return path
 
 
-def _config(task: Path) -> Config:
+def _config(task: Path) -> TaskConfig:
     path = _required(task, "task.toml", task)
     try:
         return harbor_config.parse(folders.text(path, task, MAX_CONFIG_BYTES))
@@ -98,7 +100,7 @@ def _config(task: Path) -> Config:
 @dataclass(frozen=True)
 class _Reader:
     task: Path
-    config: Config
+    config: TaskConfig
     bundler: Bundler
 
     def read(self) -> Task:
@@ -127,7 +129,7 @@ class _Reader:
     def _own(self, name: str) -> Path:
         return child(self.task, name) or self.task / name
 
-    def _folder(self, step: Step) -> Path:
+    def _folder(self, step: StepSection) -> Path:
         if not self.config.steps:
             return self.task
         folder = _part(self.task, f"steps/{step.name}")
@@ -135,13 +137,13 @@ class _Reader:
             raise BadInput(f"{self.task}: task.toml lists the step {step.name!r}, and steps/ has no such folder")
         return folder
 
-    def _stage(self, step: Step, definition: Definition) -> Stage:
+    def _stage(self, step: StepSection, definition: Definition) -> Stage:
         entries, chores = self._arrival(step)
         setup, healthcheck = in_turn(chores)
         files = self.bundler.bundle(entries, str(self._folder(step))) if entries else None
         return Stage(name=step.name, files=files, setup=setup, healthcheck=healthcheck, **self._work(step, definition))
 
-    def _arrival(self, step: Step) -> tuple[list[Entry], list[Chore]]:
+    def _arrival(self, step: StepSection) -> tuple[list[FileEntry], list[Chore]]:
         """What a step adds to the working folder, and what has to succeed before its agent starts."""
         workdir = child(self._folder(step), "workdir") if self.config.steps else None
         entries = folders.entries(workdir, self.task) if workdir else []
@@ -151,7 +153,7 @@ class _Reader:
         chores: list[Chore] = ['bash "$PWD/setup.sh"'] if any(it.name == "setup.sh" for it in entries) else []
         return entries, [*chores, step.healthcheck.check] if step.healthcheck else chores
 
-    def _work(self, step: Step, definition: Definition) -> dict[str, Any]:
+    def _work(self, step: StepSection, definition: Definition) -> dict[str, Any]:
         """The fields that a task and its later stages both have."""
         folder = self._folder(step)
         if path := child(folder, "trajectory.json") or child(self.task, "trajectory.json"):
@@ -175,7 +177,7 @@ class _Reader:
         files = self.bundler.bundle(entries, str(child(folder, "solution"))) if entries else None
         return Solution(files=files, variables=self.config.solution.env) if files else None
 
-    def _verifier(self, step: Step, definition: Definition) -> Verifier:
+    def _verifier(self, step: StepSection, definition: Definition) -> Verifier:
         section, folder = step.verifier, self._folder(step)
         tests = [child(it, "tests") for it in dict.fromkeys([self.task, folder])]
         environment = files = None
@@ -208,10 +210,10 @@ class _Reader:
         section = (verifier.environment or agents).model_copy(update={"docker_image": agents.docker_image})
         return Definition(self.task, self._own("environment"), section, self.bundler)
 
-    def _scripts(self, layers: list[Path | None], main: str) -> list[Entry]:
+    def _scripts(self, layers: list[Path | None], main: str) -> list[FileEntry]:
         """The files of these folders, a later one's over an earlier one's."""
         present = [folder for folder in layers if folder]
-        entries: list[Entry] = []
+        entries: list[FileEntry] = []
         for folder in present:
             found = list(map(folders.runnable, folders.entries(folder, self.task)))
             if ignore := next((it for it in found if it.name.rpartition("/")[2] == ".harborignore"), None):
@@ -230,10 +232,10 @@ class _Reader:
         return _as_its_first_line_says(entries, main)
 
 
-def _as_its_first_line_says(entries: list[Entry], main: str) -> list[Entry]:
+def _as_its_first_line_says(entries: list[FileEntry], main: str) -> list[FileEntry]:
     """Harbor executes the script, and a sandbox hands it to bash, which would pass over `#!/bin/bash -e`."""
     script = next(entry for entry in entries if entry.name == main)
     if not UNUSUAL_INTERPRETER.match(script.read()):
         return entries
-    starter = Entry(main, f'exec "${{0%/*}}/.{main}"\n'.encode())
+    starter = FileEntry(main, f'exec "${{0%/*}}/.{main}"\n'.encode())
     return folders.overlaid(entries, [replace(script, name=f".{main}"), starter])

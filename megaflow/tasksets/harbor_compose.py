@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, fi
 from megaflow.schemas.containers import Healthcheck
 from megaflow.schemas.files import Variables
 from megaflow.tasksets import folders
-from megaflow.tasksets.harbor_sections import Section, Size, User, Workdir, folded, refused, unsupported
+from megaflow.tasksets.harbor_sections import CaselessSection, Size, User, Workdir, folded, refused, unsupported
 from megaflow.tasksets.harbor_yaml import Document, from_the_host
 
 MAIN = "main"
@@ -51,11 +51,11 @@ Memory = Annotated[Size, Field(ge=16, le=2**24)]
 OnTheHost = Annotated[None, _reaches_the_host("false", [])]
 
 
-class Block(Section):
+class ComposeSection(CaselessSection):
     __pydantic_extra__: dict[str, Annotated[None, refused("this key is unknown or not supported", [], {})]]
 
 
-class Build(Block):
+class Build(ComposeSection):
     context: str = "."
     dockerfile: str = "Dockerfile"
     network: Annotated[None, _reaches_the_host("default")] = None
@@ -64,7 +64,7 @@ class Build(Block):
     ssh: OnTheHost = None
 
 
-class Check(Block):
+class Check(ComposeSection):
     test: Annotated[list[str], BeforeValidator(lambda it: ["CMD-SHELL", it] if isinstance(it, str) else it)] = []
     interval: Duration = 30
     timeout: Duration = 30
@@ -89,25 +89,25 @@ class Check(Block):
         return self
 
 
-class Dependency(Block):
+class Dependency(ComposeSection):
     condition: Annotated[Literal["service_started", "service_healthy"], BeforeValidator(folded)] = "service_started"
     required: Annotated[None, unsupported("optional dependencies", "true")] = None
 
 
-class Limits(Block):
+class Limits(ComposeSection):
     cpus: Cpus | None = None
     memory: Memory | None = None
 
 
-class Resources(Block):
+class Resources(ComposeSection):
     limits: Limits = Limits()
 
 
-class Deploy(Block):
+class Deploy(ComposeSection):
     resources: Resources = Resources()
 
 
-class Service(Block):
+class Service(ComposeSection):
     image: str | None = Field(default=None, min_length=1)
     build: Annotated[Build, BeforeValidator(lambda it: {"context": it} if isinstance(it, str) else it)] | None = None
     entrypoint: Words | None = None
@@ -188,12 +188,12 @@ class Main(Service):
     pull_policy: Annotated[None, unsupported("pull policies", "build", "missing")] = None
 
 
-class Services(Section):
+class Services(CaselessSection):
     __pydantic_extra__: dict[str, Service]
     main: Main = Main()
 
 
-class Compose(Block):
+class Compose(ComposeSection):
     version: Any = None
     name: Any = None
     services: Services

@@ -10,7 +10,7 @@ from megaflow.schemas.base import Seconds
 from megaflow.schemas.containers import Healthcheck
 from megaflow.schemas.files import Variables
 from megaflow.schemas.toml import parse_toml
-from megaflow.tasksets.harbor_sections import Section, Size, User, Workdir, folded, refused, unsupported
+from megaflow.tasksets.harbor_sections import CaselessSection, Size, User, Workdir, folded, refused, unsupported
 
 MAX_STEPS = 100
 MAX_ARTIFACTS = 500
@@ -43,11 +43,11 @@ Literals = Annotated[Variables, AfterValidator(_no_host_values)]
 Version = Annotated[str, BeforeValidator(_first_version)]
 
 
-class Table(Section):
+class Table(CaselessSection):
     __pydantic_extra__: dict[str, Annotated[None, refused("unknown key; correct it, or move it to [metadata]")]]
 
 
-class TaskSection(Section):
+class TaskSection(CaselessSection):
     """Its other keys only describe the task."""
 
     name: str | None = Field(default=None, min_length=1, max_length=300)
@@ -156,7 +156,7 @@ class Artifact(Table):
 Artifacts = list[Annotated[Artifact, BeforeValidator(lambda it: {"source": it} if isinstance(it, str) else it)]]
 
 
-class Step(Table):
+class StepSection(Table):
     name: str
     agent: PhaseSection = PhaseSection()
     verifier: VerifierSection = VerifierSection()
@@ -174,7 +174,7 @@ class Step(Table):
         return name
 
 
-class Config(Table):
+class TaskConfig(Table):
     schema_version: Version | None = None
     version: Version | None = None
     source: str | None = None
@@ -185,17 +185,17 @@ class Config(Table):
     solution: SolutionSection = SolutionSection()
     environment: EnvironmentSection = EnvironmentSection()
     artifacts: Artifacts = []
-    steps: list[Step] = Field(default=[], max_length=MAX_STEPS)
+    steps: list[StepSection] = Field(default=[], max_length=MAX_STEPS)
     multi_step_reward_strategy: Annotated[Literal["mean", "final"], BeforeValidator(folded)] = "mean"
 
     @property
-    def plan(self) -> list[Step]:
+    def plan(self) -> list[StepSection]:
         """The steps, each with what it inherits from the task. A task that lists none is one step."""
         return [
             step.model_copy(
                 update={"agent": _over(self.agent, step.agent), "verifier": _over(self.verifier, step.verifier)}
             )
-            for step in self.steps or [Step(name="only")]
+            for step in self.steps or [StepSection(name="only")]
         ]
 
     @property
@@ -232,9 +232,9 @@ def _over(task: PhaseSection, step: PhaseSection) -> PhaseSection:
     return task.model_copy(update=stated)
 
 
-def parse(text: str) -> Config:
+def parse(text: str) -> TaskConfig:
     """Raises `ValueError`, or one of its kinds from tomllib and pydantic."""
     if not text.strip():
         # Taking the defaults would give the network to a task whose settings were lost.
         raise ValueError('the file is empty; for the defaults, write schema_version = "1.4"')
-    return Config.model_validate(parse_toml(text))
+    return TaskConfig.model_validate(parse_toml(text))

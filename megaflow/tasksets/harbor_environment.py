@@ -12,7 +12,7 @@ from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import USUAL_STORAGE_MB, Environment
 from megaflow.tasksets import dockerignore, folders, harbor_compose, harbor_startup
-from megaflow.tasksets.bundles import Bundler, Entry
+from megaflow.tasksets.bundles import Bundler, FileEntry
 from megaflow.tasksets.folders import child
 from megaflow.tasksets.harbor_compose import MAIN, Build, Main, Service
 from megaflow.tasksets.harbor_config import EnvironmentSection
@@ -50,7 +50,7 @@ class Definition:
                 raise BadInput(f"{path}: Harbor reads only {COMPOSE_FILE}; rename it")
 
     def environment(
-        self, *, network: bool, user: str | None = None, files: Sequence[Entry] = (), chores: Sequence[Chore] = ()
+        self, *, network: bool, user: str | None = None, files: Sequence[FileEntry] = (), chores: Sequence[Chore] = ()
     ) -> Environment:
         """`files` join the working folder, and `chores` follow the container's own start."""
         section, main = self.section, self.main
@@ -130,7 +130,7 @@ class Definition:
         if dockerfile.parent == context and dockerfile.name.lower() == "dockerfile":
             entries = [replace(it, name="Dockerfile") if it.name == dockerfile.name else it for it in entries]
         else:
-            entries = folders.overlaid(entries, [Entry("Dockerfile", dockerfile.absolute())])
+            entries = folders.overlaid(entries, [FileEntry("Dockerfile", dockerfile.absolute())])
         return self.bundler.bundle(entries, str(context))
 
     def _head(self, path: Path) -> str:

@@ -54,7 +54,7 @@ Workdir = Annotated[str, AfterValidator(_absolute)]
 User = Annotated[files.User, BeforeValidator(lambda it: str(it) if isinstance(it, int) else it)]
 
 
-class Section(BaseModel):
+class CaselessSection(BaseModel):
     """Each format says in `__pydantic_extra__` what it makes of a key that it does not know."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")

@@ -8,7 +8,7 @@ from typing import Any
 
 from megaflow.schemas.errors import BadInput, to_install
 from megaflow.tasksets import rows
-from megaflow.tasksets.selection import Candidate
+from megaflow.tasksets.selection import TaskCandidate
 
 PREFIX = re.compile(r"hf:(//datasets/)?|https://huggingface\.co/datasets/", re.IGNORECASE)
 NAME = re.compile(
@@ -25,7 +25,7 @@ def is_bare_name(source: str) -> bool:
     return bool(match and not match["files"]) and not source.lower().endswith(rows.SUFFIXES)
 
 
-def candidates(source: str, data_sets: Sequence[rows.DataSet]) -> Iterator[Candidate]:
+def candidates(source: str, data_sets: Sequence[rows.DataSet]) -> Iterator[TaskCandidate]:
     name = NAME.fullmatch(PREFIX.sub("", source, count=1).rstrip("/"))
     if not name:
         raise BadInput(f"{source}: write {FORM}")

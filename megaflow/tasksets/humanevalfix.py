@@ -64,7 +64,7 @@ Code = Annotated[str, Field(min_length=1), AfterValidator(_not_blank)]
 Word = Annotated[Code, AfterValidator(str.strip)]
 
 
-class Row(BaseModel):
+class HumanEvalFixRow(BaseModel):
     task_id: Word = Field(max_length=300)
     prompt: Code
     buggy_solution: Code
@@ -102,7 +102,7 @@ class Row(BaseModel):
 
 
 def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
-    row = Row.model_validate(columns)
+    row = HumanEvalFixRow.model_validate(columns)
     buggy = row.program(row.buggy_solution)
     tests = {"test.sh": TEST_SCRIPT, "grade.py": GRADER, "checks.py": row.checks(), "entry_point": row.entry_point}
     solution = {"solve.sh": SOLVE_SCRIPT, "solution.py": row.program(row.canonical_solution)}
@@ -115,4 +115,4 @@ def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
     )
 
 
-DATA_SET = DataSet("HumanEvalFix", required_columns(Row), build)
+DATA_SET = DataSet("HumanEvalFix", required_columns(HumanEvalFixRow), build)

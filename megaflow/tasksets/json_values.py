@@ -24,7 +24,7 @@ def stream(binary: IO[bytes], name: str) -> Iterator[tuple[int, object]]:
     """Content tells the two apart, because `Dataset.to_json` writes JSON Lines whatever the file's name."""
     try:
         with io.TextIOWrapper(binary, encoding="utf-8-sig") as file:
-            cursor = _Cursor(file, name)
+            cursor = _FilePosition(file, name)
             if cursor.skip("["):
                 yield from _array(cursor)
             else:
@@ -34,7 +34,7 @@ def stream(binary: IO[bytes], name: str) -> Iterator[tuple[int, object]]:
         raise BadInput(f"{name}: not UTF-8 text; save it as UTF-8") from error
 
 
-def _array(cursor: "_Cursor") -> Iterator[tuple[int, object]]:
+def _array(cursor: "_FilePosition") -> Iterator[tuple[int, object]]:
     while not cursor.skip("]"):
         yield cursor.value()
         if not cursor.skip(",") and cursor.peek() != "]":
@@ -43,7 +43,7 @@ def _array(cursor: "_Cursor") -> Iterator[tuple[int, object]]:
         raise cursor.error("broken JSON: text follows the end of the array")
 
 
-class _Cursor:
+class _FilePosition:
     """A place in a file, with little more than one row of it in memory."""
 
     def __init__(self, file: TextIO, name: str) -> None:

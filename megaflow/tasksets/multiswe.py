@@ -65,7 +65,7 @@ class Issue(BaseModel):
     body: Word | None = None
 
 
-class Row(BaseModel):
+class MultiSweRow(BaseModel):
     org: Name
     repo: Name
     number: int = Field(ge=0, lt=10**9)
@@ -88,7 +88,7 @@ class Row(BaseModel):
 
 
 def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
-    row = Row.model_validate(columns)
+    row = MultiSweRow.model_validate(columns)
     pull = f"{row.org}/{row.repo}/{row.number}"
     fixed = row.f2p_tests + row.s2p_tests + row.n2p_tests
     if not fixed:
@@ -132,4 +132,4 @@ def _files(recipe: Any) -> dict[str, str]:
         raise BadInput(f"test_patch: the multi-swe-bench package cannot read it: {error}") from None
 
 
-DATA_SET = DataSet("Multi-SWE", required_columns(Row), build)
+DATA_SET = DataSet("Multi-SWE", required_columns(MultiSweRow), build)

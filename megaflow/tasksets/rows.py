@@ -13,7 +13,7 @@ from megaflow.schemas.tasks import Task
 from megaflow.tasksets import json_values, parquet
 from megaflow.tasksets.bundles import Bundler
 from megaflow.tasksets.loaded import MAX_INSTRUCTION_BYTES, Loaded
-from megaflow.tasksets.selection import Candidate
+from megaflow.tasksets.selection import TaskCandidate
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 NAME_COLUMNS = ("instance_id", "task_id")
@@ -36,7 +36,7 @@ def required_columns(model: type[BaseModel]) -> tuple[str, ...]:
     return tuple(name for name, field in model.model_fields.items() if field.is_required())
 
 
-def candidates(file: IO[bytes], name: str, data_sets: Sequence[DataSet]) -> Iterator[Candidate]:
+def candidates(file: IO[bytes], name: str, data_sets: Sequence[DataSet]) -> Iterator[TaskCandidate]:
     is_parquet = name.lower().endswith(".parquet")
     is_empty = True
     for number, value in parquet.stream(file, name) if is_parquet else json_values.stream(file, name):
@@ -48,7 +48,7 @@ def candidates(file: IO[bytes], name: str, data_sets: Sequence[DataSet]) -> Iter
             raise BadInput(f'{source}: this is a table, not a row; from pandas, save it with orient="records"')
         row = _columns(value, source)
         task = next((cell.strip() for column in NAME_COLUMNS if isinstance(cell := row.get(column), str)), None)
-        yield Candidate(partial(_build, row, value, source, data_sets), row, task)
+        yield TaskCandidate(partial(_build, row, value, source, data_sets), row, task)
     if is_empty:
         raise BadInput(f"{name}: the file has no rows")
 

@@ -14,7 +14,7 @@ NAME = ""
 
 
 @dataclass(frozen=True)
-class Candidate:
+class TaskCandidate:
     build: Callable[[], Loaded]
     columns: Mapping[str, object]
     """In lower case."""
@@ -25,13 +25,13 @@ class Candidate:
         return (self.name or self.build().task.name) if column == NAME else self.columns.get(column)
 
 
-def choose(candidates: Iterable[Candidate], filters: Sequence[str], span: str | None) -> Iterator[Loaded]:
+def choose(candidates: Iterable[TaskCandidate], filters: Sequence[str], span: str | None) -> Iterator[Loaded]:
     """Filters on one column are alternatives, and each column must match."""
     patterns, bounds = _patterns(filters), _bounds(span)
     unseen = set(patterns) - {NAME}
     read = matched = chosen = 0
 
-    def matching() -> Iterator[Candidate]:
+    def matching() -> Iterator[TaskCandidate]:
         nonlocal read, matched
         for candidate in candidates:
             read += 1

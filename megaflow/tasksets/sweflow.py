@@ -46,7 +46,7 @@ git apply /solution/fix.patch || git apply -p0 /solution/fix.patch
 """
 
 
-class Row(BaseModel):
+class SweFlowRow(BaseModel):
     instance_id: Text = Field(max_length=300)
     problem_statement: Text
     base_commit: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[0-9a-fA-F]{7,64}$")]
@@ -58,7 +58,7 @@ class Row(BaseModel):
 
 
 def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
-    row = Row.model_validate(columns)
+    row = SweFlowRow.model_validate(columns)
     tests, fix_files = row.fail_to_pass + row.pass_to_pass, patches.touched(row.patch)
     setup = SETUP.format(commit=row.base_commit)
     script = TEST_SCRIPT.format(markers=MARKERS, tests=shlex.join(tests), exit=EXIT)
@@ -85,4 +85,4 @@ def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
     )
 
 
-DATA_SET = DataSet("SWE-Flow", required_columns(Row), build)
+DATA_SET = DataSet("SWE-Flow", required_columns(SweFlowRow), build)

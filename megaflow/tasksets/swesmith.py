@@ -67,7 +67,7 @@ def _none_if_blank(cell: object) -> object:
     return None if isinstance(cell, str) and not cell.strip() else cell
 
 
-class Row(BaseModel):
+class SweSmithRow(BaseModel):
     instance_id: Text = Field(max_length=300)
     image_name: Word
     problem_statement: Annotated[Text | None, BeforeValidator(_none_if_blank)]
@@ -89,7 +89,7 @@ class Row(BaseModel):
 def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
     if columns.get("test_patch"):  # Its patch is then the fix, and would be applied as the bug.
         raise BadInput("a row with test_patch needs version, or test_cmds and log_parser")
-    row = Row.model_validate(columns)
+    row = SweSmithRow.model_validate(columns)
     profile = swesmith.profile(row.repository)
     fix_files = patches.touched(row.patch)
     hide, test_files = _tests(row, profile, fix_files)
@@ -131,7 +131,7 @@ def build(columns: Mapping[str, object], bundler: Bundler) -> Task:
     )
 
 
-def _image(row: Row, profile: Any) -> str:
+def _image(row: SweSmithRow, profile: Any) -> str:
     """Early rows name an image on the machine that made them. The package's name follows this machine's processor."""
     return row.image_name if "/" in row.image_name else str(profile.image_name).replace(".arm64.", ".x86_64.", 1)
 
@@ -140,7 +140,7 @@ def _is_go(profile: Any) -> bool:
     return bool(profile.exts == [".go"])
 
 
-def _tests(row: Row, profile: Any, fix_files: list[str]) -> tuple[str, list[str]]:
+def _tests(row: SweSmithRow, profile: Any, fix_files: list[str]) -> tuple[str, list[str]]:
     """A command that takes the failing tests' files out, and the files of all listed tests, where those are known."""
     if _is_go(profile):  # The package clones the repository to make this search.
         names = "|".join(name for name in row.fail_to_pass if re.fullmatch(r"\w+", name))
@@ -159,7 +159,7 @@ def _is_inside(name: str) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
-def _command(row: Row, profile: Any) -> str:
+def _command(row: SweSmithRow, profile: Any) -> str:
     if profile.test_cmd.endswith(" -k"):  # mypy's, which the package leaves without its argument.
         arguments = [" or ".join(test.rpartition("::")[2] for test in row.fail_to_pass + row.pass_to_pass)]
     else:
@@ -167,4 +167,4 @@ def _command(row: Row, profile: Any) -> str:
     return f"{profile.test_cmd} {shlex.join(arguments)}".strip()
 
 
-DATA_SET = DataSet("SWE-smith", required_columns(Row), build)
+DATA_SET = DataSet("SWE-smith", required_columns(SweSmithRow), build)

@@ -16,7 +16,7 @@ from megaflow.projections.metrics import MAX_MODELS, Counters, Names
 from megaflow.projections.metrics_gauges import MAX_QUEUES, Reading
 from megaflow.schemas import topics
 from megaflow.schemas.settings import Settings
-from megaflow.wiring.workers import Crew, State
+from megaflow.wiring.workers import State, Workers
 
 BUS_PATIENCE = 3.0
 """A scrape matters most while the bus is away, so after this long it goes without the figures that need it."""
@@ -25,20 +25,20 @@ CHECKS: dict[str, tuple[State, ...]] = {"/health": ("starting", "up", "draining"
 """The states in which each passes."""
 
 
-class Probe:
+class HealthServer:
     def __init__(self, settings: Settings) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._models = Names([*settings.models, *filter(None, [settings.model])], MAX_MODELS)
         self._queues = Names([topics.DEFAULT_QUEUE, *settings.queues], MAX_QUEUES)
-        self._watched: tuple[Crew, Stream, DeadLetters] | None = None
+        self._watched: tuple[Workers, Stream, DeadLetters] | None = None
 
     @property
     def state(self) -> State:
         return self._watched[0].state if self._watched else "starting"
 
-    def watch(self, crew: Crew, stream: Stream) -> None:
+    def watch(self, crew: Workers, stream: Stream) -> None:
         self._watched = crew, stream, DeadLetters(stream)
         counters = Counters(self._registry, self._models)
         if crew.agent:
@@ -69,7 +69,7 @@ class Probe:
         body = generate_latest(self._registry) + generate_latest(snapshot)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
-    def _look_at(self, crew: Crew) -> Iterator[Reading]:
+    def _look_at(self, crew: Workers) -> Iterator[Reading]:
         for topic, positions in _positions(crew).items():
             yield "partitions_owned", topic, len(positions)
         if crew.scheduler and crew.scheduler.claims:
@@ -79,7 +79,7 @@ class Probe:
         if crew.fleet and crew.fleet.claims:
             yield from gauges.of_fleet(crew.fleet)
 
-    def _ask_bus(self, crew: Crew, stream: Stream, letters: DeadLetters) -> Iterator[Awaitable[list[Reading]]]:
+    def _ask_bus(self, crew: Workers, stream: Stream, letters: DeadLetters) -> Iterator[Awaitable[list[Reading]]]:
         for topic, positions in _positions(crew).items():
             yield gauges.lag(stream, topic, positions)
         if crew.scheduler and crew.scheduler.claims:
@@ -87,7 +87,7 @@ class Probe:
             yield gauges.of_dead_letters(letters)
 
 
-def _positions(crew: Crew) -> dict[str, dict[int, int]]:
+def _positions(crew: Workers) -> dict[str, dict[int, int]]:
     """The next offset of each partition that the crew owns, by topic."""
     members = {topics.SLOTS: crew.scheduler, topics.ROLLOUTS: crew.agent, topics.INSTANCES: crew.fleet}
     positions = {

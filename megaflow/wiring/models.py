@@ -45,12 +45,12 @@ async def open_gateway(settings: Settings, stream: Stream, roster: Roster) -> As
 async def open_engines() -> AsyncIterator[Connect]:
     import aiohttp
 
-    from megaflow.infra.engines.http_client import Link
+    from megaflow.infra.engines.http_client import HttpClient
 
     def connect(endpoint: Endpoint, url: str, model: str) -> Engine:
         module, name = ENGINES[endpoint.engine].split(".")
-        kind: Callable[[Link, str], Engine] = getattr(import_module(f"megaflow.infra.engines.{module}"), name)
-        return kind(Link(session, url, endpoint.api_key.get_secret_value() if endpoint.api_key else ""), model)
+        kind: Callable[[HttpClient, str], Engine] = getattr(import_module(f"megaflow.infra.engines.{module}"), name)
+        return kind(HttpClient(session, url, endpoint.api_key.get_secret_value() if endpoint.api_key else ""), model)
 
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE)
     timeout = aiohttp.ClientTimeout(sock_connect=10)

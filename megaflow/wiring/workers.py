@@ -15,7 +15,7 @@ from megaflow.consumers.agent.model_calls import Caller
 from megaflow.consumers.agent.worker import AgentWorker
 from megaflow.consumers.environment.fleet.worker import Fleet
 from megaflow.consumers.environment.host import Host
-from megaflow.consumers.environment.hosted_sandbox import Premises
+from megaflow.consumers.environment.hosted_sandbox import HostContext
 from megaflow.consumers.environment.machine import Machine
 from megaflow.consumers.environment.scheduler import Scheduler
 from megaflow.consumers.model.gateway import Gateway
@@ -48,7 +48,7 @@ log = structlog.get_logger()
 
 
 @dataclass
-class Crew:
+class Workers:
     """One process's workers. They share its id and its heartbeat, and if one crashes all of them stop."""
 
     roles: Collection[Role]
@@ -113,10 +113,10 @@ async def assemble(
     models: Models | None,
     is_gone: Callable[[str], bool] | None = None,
     roster: Roster | None = None,
-) -> Crew:
+) -> Workers:
     """A host needs `runtime`, and an agent worker needs `models`. Without `is_gone`, a silent host is gone."""
     stream, blobs = deployment.stream, deployment.blobs
-    crew = Crew(roles, roster or Roster(stream, deployment.worker, deployment.alone))
+    crew = Workers(roles, roster or Roster(stream, deployment.worker, deployment.alone))
     if "scheduler" in roles:
         crew.scheduler = Scheduler(stream, blobs, crew.roster, settings)
         crew.jobs.append(crew.scheduler.run)
@@ -136,7 +136,9 @@ async def assemble(
 
 
 @asynccontextmanager
-async def hire(deployment: Deployment, settings: Settings, roles: Collection[Role] = ROLES) -> AsyncIterator[Crew]:
+async def start_workers(
+    deployment: Deployment, settings: Settings, roles: Collection[Role] = ROLES
+) -> AsyncIterator[Workers]:
     """A crew with the sandboxes and the models that the settings choose, ready to run."""
     _allow_many_files()
     async with AsyncExitStack() as stack:
@@ -163,7 +165,7 @@ async def hire(deployment: Deployment, settings: Settings, roles: Collection[Rol
         yield crew
 
 
-async def _add_fleet(stack: AsyncExitStack, crew: Crew, deployment: Deployment, settings: Settings) -> None:
+async def _add_fleet(stack: AsyncExitStack, crew: Workers, deployment: Deployment, settings: Settings) -> None:
     stream = deployment.stream
     cloud = await stack.enter_async_context(open_cloud(settings, stream.bus.identity))
     crew.fleet = Fleet(stream, deployment.blobs, crew.roster, cloud, settings)
@@ -181,8 +183,8 @@ def machine_of(settings: Settings, roles: Collection[Role]) -> Machine:
     return replace(machine, warm_sandboxes=settings.warm_sandboxes)
 
 
-def premises(settings: Settings, runtime: Runtime, blobs: Blobs) -> Premises:
-    return Premises(runtime, blobs, Kits(settings.scaffolds_dir), settings.image_repository)
+def premises(settings: Settings, runtime: Runtime, blobs: Blobs) -> HostContext:
+    return HostContext(runtime, blobs, Kits(settings.scaffolds_dir), settings.image_repository)
 
 
 def _allow_many_files() -> None:

@@ -6,20 +6,20 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 
 from megaflow.bus import Topic
 from megaflow.bus.kafka import KafkaBus, group
-from megaflow.bus.kafka.assignor import Dealer, Hand, deal
+from megaflow.bus.kafka.assignor import MemberAssignment, StickyAssignor, deal
 from megaflow.schemas.settings import KafkaSettings
 
 
 def test_shares_stay_even_and_a_partition_moves_only_to_a_newcomer_or_from_one_who_left():
     chance = random.Random(0)
     for partitions in (1, 3, 8, 50):
-        hands = deal(range(partitions), {"first": Hand()})
+        hands = deal(range(partitions), {"first": MemberAssignment()})
         for turn in range(200):
             before = dict(hands)
             if len(hands) > 1 and chance.random() < 0.5:
                 del hands[chance.choice(list(hands))]
             else:
-                hands[f"member-{turn}"] = Hand()
+                hands[f"member-{turn}"] = MemberAssignment()
             hands = deal(range(partitions), hands)
 
             sizes = [len(it.partitions) for it in hands.values()]
@@ -31,9 +31,12 @@ def test_shares_stay_even_and_a_partition_moves_only_to_a_newcomer_or_from_one_w
 
 
 def test_a_member_that_missed_a_round_does_not_take_its_partition_back():
-    dealt = deal([0], {"a-woken": Hand(round=1, partitions=[0]), "b-owner": Hand(round=2, partitions=[0])})
+    dealt = deal(
+        [0],
+        {"a-woken": MemberAssignment(round=1, partitions=[0]), "b-owner": MemberAssignment(round=2, partitions=[0])},
+    )
 
-    assert dealt == {"a-woken": Hand(round=3), "b-owner": Hand(round=3, partitions=[0])}
+    assert dealt == {"a-woken": MemberAssignment(round=3), "b-owner": MemberAssignment(round=3, partitions=[0])}
 
 
 async def test_on_kafka_those_who_stay_keep_their_partitions(kafka_url):
@@ -84,7 +87,7 @@ async def test_on_kafka_it_shares_a_group_with_a_worker_that_has_the_default_ass
         await bus.create([Topic("spread", keyed=True)])
         first = tasks.create_task(take_part("first", lambda _: RoundRobinPartitionAssignor))
         await dealt("first")
-        ours = tasks.create_task(take_part("ours", Dealer))
+        ours = tasks.create_task(take_part("ours", StickyAssignor))
         await dealt("first", "ours")
 
         first.cancel()

@@ -8,10 +8,10 @@ import pytest
 from pydantic import ValidationError
 
 from megaflow import FeedStats
-from megaflow.client.feed_cursor import Cursor, Order
-from megaflow.client.feed_plan import Options, Plan
+from megaflow.client.feed_cursor import FeedCursor, GroupOrder
+from megaflow.client.feed_plan import FeedOptions, FeedPlan
 from megaflow.client.groups import Rollout, TrainingSample
-from megaflow.domain.tokens.weight_history import Lineage
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.weights import Weights
@@ -23,17 +23,17 @@ class World:
     """As in a real run, a try that has a result is not run again, and cancelling it changes nothing."""
 
     def __init__(self, **options):
-        self.options = Options(**{"samples": 2, "groups": 2} | options)
-        self.order = Order(TASKS, self.options.seed)
+        self.options = FeedOptions(**{"samples": 2, "groups": 2} | options)
+        self.order = GroupOrder(TASKS, self.options.seed)
         self._numbers = {self.order[number]: number for number in range(70)}
-        self.lineage = Lineage()
+        self.lineage = WeightHistory()
         self.running, self.results = {}, {}
         self.publish(0)
-        self.restart(Cursor.first("run", self.order).model_dump_json())
+        self.restart(FeedCursor.first("run", self.order).model_dump_json())
 
     def restart(self, cursor):
         known = {*self.running, *self.results}
-        self.plan = Plan(self.options, self.order, Cursor.parse(cursor), self.lineage, known, self.running)
+        self.plan = FeedPlan(self.options, self.order, FeedCursor.parse(cursor), self.lineage, known, self.running)
 
     def publish(self, version, goes_back=False):
         before = self.lineage.live
@@ -192,7 +192,7 @@ def test_through_kills_and_restores_each_group_is_trained_on_once_or_counted_as_
 
 def test_each_epoch_has_every_task_once_in_an_order_of_its_own_that_follows_the_seed():
     def epoch(number, seed=0, tasks=TASKS):
-        return [Order(tasks, seed)[number * 7 + index] for index in range(7)]
+        return [GroupOrder(tasks, seed)[number * 7 + index] for index in range(7)]
 
     first, second = ([place.task for place in epoch(number)] for number in (0, 1))
 
@@ -396,25 +396,25 @@ def test_epochs_that_give_no_batch_at_all_are_an_error():
 )
 def test_options_that_can_never_be_served_are_refused(options, cause):
     with pytest.raises(ValidationError, match=cause):
-        Options(**options)
+        FeedOptions(**options)
 
 
 @pytest.mark.parametrize(
     ("run", "order", "cause"),
     [
-        ("other", Order(TASKS, 0), "of the run 'run'"),
-        ("run", Order(TASKS, 1), "of seed 0"),
+        ("other", GroupOrder(TASKS, 0), "of the run 'run'"),
+        ("run", GroupOrder(TASKS, 1), "of seed 0"),
     ],
 )
 def test_a_cursor_from_elsewhere_is_refused(run, order, cause):
     with pytest.raises(BadInput, match=cause):
-        Cursor.first("run", Order(TASKS, 0)).refuse_other(run, order)
+        FeedCursor.first("run", GroupOrder(TASKS, 0)).refuse_other(run, order)
 
 
 @pytest.mark.parametrize("change", [{"end": -1}, {"owed": [0]}, {"end": 5, "owed": [1, 1]}, {"run": None}])
 def test_a_damaged_cursor_is_refused(change):
     with pytest.raises(BadInput, match="cursor is not"):
-        Cursor.parse(json.dumps(json.loads(World().cursor) | change))
+        FeedCursor.parse(json.dumps(json.loads(World().cursor) | change))
 
 
 def test_a_task_whose_rollouts_all_fail_is_set_aside_and_never_started_again():
@@ -468,12 +468,15 @@ def test_weights_that_another_deployment_left_in_the_engine_are_not_trained_on()
 @pytest.mark.parametrize("seed", range(60))
 def test_among_other_tasks_a_cursor_covers_the_same_groups_and_new_tasks_join_the_epoch_under_way(seed):
     chance = random.Random(seed)
-    before, now = Order(TASKS, seed), Order(chance.sample([*TASKS, "new-1", "new-2"], chance.randint(1, 9)), seed)
-    cursor = Cursor.first("run", before).past(chance.sample(range(21), chance.randint(0, 21)))
+    before, now = (
+        GroupOrder(TASKS, seed),
+        GroupOrder(chance.sample([*TASKS, "new-1", "new-2"], chance.randint(1, 9)), seed),
+    )
+    cursor = FeedCursor.first("run", before).past(chance.sample(range(21), chance.randint(0, 21)))
     under_way = max(cursor.end - 1, 0) // len(TASKS)
     covered = {before[number] for number in range(cursor.end) if cursor.covers(number)}
 
-    moved = Cursor.parse(cursor.moved(before, now).model_dump_json())
+    moved = FeedCursor.parse(cursor.moved(before, now).model_dump_json())
 
     for number in range(4 * len(now.tasks)):
         is_past = now[number].task not in TASKS and number // len(now.tasks) < under_way

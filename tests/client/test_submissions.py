@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow import BadInput
-from megaflow.client.submissions import Cursor, Lots
+from megaflow.client.submissions import RunCursor, Submissions
 from megaflow.infra.blobs.folder import FolderBlobs
 
 
@@ -24,15 +24,15 @@ async def added(lots, key, tasks):
 
 
 async def test_a_cursor_stays_small_and_gives_back_just_what_is_owed(blobs):
-    lots, tasks = Lots(blobs, "run"), [f"task-{number}" for number in range(50_000)]
+    lots, tasks = Submissions(blobs, "run"), [f"task-{number}" for number in range(50_000)]
     owed = [7, 8, *range(30_000, 50_000)]
     for key, left in [("epoch-0", set()), ("epoch-1", set(owed))]:
         name = (await added(lots, key, tasks)).id
         for place in set(range(len(tasks))) - left:
             lots.hand_over(name, place)
 
-    restored = Lots(blobs, "run")
-    ((lot, places),) = await restored.restore(Cursor.parse(lots.cursor))
+    restored = Submissions(blobs, "run")
+    ((lot, places),) = await restored.restore(RunCursor.parse(lots.cursor))
 
     assert len(lots.cursor) < 200
     assert (lot.key, places, restored.cursor) == ("epoch-1", owed, lots.cursor)
@@ -51,15 +51,15 @@ async def test_a_cursor_stays_small_and_gives_back_just_what_is_owed(blobs):
     ],
 )
 async def test_a_damaged_cursor_is_refused(blobs, damage, cause):
-    lots = Lots(blobs, "run")
+    lots = Submissions(blobs, "run")
     await added(lots, "", ["a", "b"])
     (entry,) = json.loads(lots.cursor)["lots"].items()
 
     with pytest.raises(BadInput, match=cause):
-        await Lots(blobs, "run").restore(Cursor.parse(json.dumps({"run": "run", "lots": damage(*entry)})))
+        await Submissions(blobs, "run").restore(RunCursor.parse(json.dumps({"run": "run", "lots": damage(*entry)})))
 
 
 @given(st.text() | st.binary() | st.integers() | st.dictionaries(st.text(), st.none()))
 def test_what_is_no_cursor_is_refused(text):
     with pytest.raises(BadInput, match="cursor"):
-        Cursor.parse(text)
+        RunCursor.parse(text)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from megaflow.bus.stream import Letter
+from megaflow.bus.stream import OutgoingEvent
 from megaflow.domain.rollout.fold import apply, start
 from megaflow.domain.rollout.trajectory import result_of
 from megaflow.schemas import events as e
@@ -83,5 +83,5 @@ class Recording(Story):
 
     def _note(self, topic, data):
         event = replace(builders.event(data, self.id), time=self._now.isoformat())
-        self._unsent.append(Letter(topic, self.id, event))
+        self._unsent.append(OutgoingEvent(topic, self.id, event))
         return event

@@ -8,7 +8,7 @@ import time
 from playwright.sync_api import expect
 
 from megaflow.bus import Commit, Record
-from megaflow.domain.fleet.state import Books, Rental
+from megaflow.domain.fleet.state import FleetState, Rental
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Offer
 from megaflow.schemas.topics import books_key
@@ -80,7 +80,9 @@ def test_weights_and_instances_follow_their_topics(megaflow, dashboard, page):
     expect(page.locator("tr", has_text="pending")).to_have_count(0)
 
     terms = {"offer": Offer(instance_type="small", zone="a"), "mode": "persistent", "created": time.time()}
-    books = Books(rentals=dict.fromkeys(("i-1", "i-2"), Rental(**terms, known=0, release_at=None))).model_dump_json()
+    books = FleetState(
+        rentals=dict.fromkeys(("i-1", "i-2"), Rental(**terms, known=0, release_at=None))
+    ).model_dump_json()
     on_deployment(megaflow.home, lambda it: it.blobs.put(books_key(it.stream.bus.identity), books.encode()))
     post(megaflow.home, "instances", ("i-1", e.InstanceJoined()), ("i-2", e.InstanceFailed(at=0, detail="no host")))
     page.goto(f"{url}/hosts")

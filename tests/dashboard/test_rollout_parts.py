@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow.dashboard.rollout import reader
-from megaflow.dashboard.rollout.conversation import Text, conversation
+from megaflow.dashboard.rollout.conversation import ShownText, conversation
 from megaflow.dashboard.rollout.diff import MAX_LINES, diff_of
 from megaflow.dashboard.rollout.timeline_chart import WIDTH, lanes
 from megaflow.domain.rollout.trajectory import trajectory_of
@@ -52,7 +52,7 @@ def test_a_long_diff_is_cut_and_says_so():
 @given(st.text("a\n", max_size=60), st.integers(1, 300))
 def test_a_cut_is_short_and_accounts_for_every_character(unit, times):
     whole = (unit * times).rstrip()
-    head, left_out, tail = Text("", whole).cut(4)
+    head, left_out, tail = ShownText("", whole).cut(4)
 
     assert whole.startswith(head) and whole.endswith(tail)
     assert len(head) + left_out + len(tail) == len(whole)

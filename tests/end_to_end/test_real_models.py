@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 from megaflow import connect
 from megaflow.infra.checkpoints import fetch_original, stage
-from megaflow.infra.engines.http_client import Link
+from megaflow.infra.engines.http_client import HttpClient
 from megaflow.infra.engines.vllm import VllmEngine
 from megaflow.schemas.events import WeightsUpdated
 from megaflow.schemas.weights import INITIAL
@@ -83,7 +83,7 @@ async def engine(shared_engine, megaflow, tmp_path):
     write_task(megaflow.folder / "task", instruction=INSTRUCTION)
     megaflow.settings |= {"engine": shared_engine.kind, "base_url": shared_engine.url, "api_key": shared_engine.key}
     async with aiohttp.ClientSession() as session:
-        controls = VllmEngine(Link(session, shared_engine.url, shared_engine.key), MODEL)
+        controls = VllmEngine(HttpClient(session, shared_engine.url, shared_engine.key), MODEL)
         label = await controls.label()
         yield shared_engine
 
@@ -197,7 +197,7 @@ def test_broken_checkpoints_leave_the_last_weights_serving_exact_chat_calls(mega
 async def test_the_live_weights_are_confirmed_and_the_initial_ones_come_back(megaflow, engine, trained):
     ids = list(range(100, 132))
     async with aiohttp.ClientSession() as session:
-        controls = VllmEngine(Link(session, engine.url, engine.key), MODEL)
+        controls = VllmEngine(HttpClient(session, engine.url, engine.key), MODEL)
         initial = await controls.score(ids)
         endpoint = {"engine": engine.kind, "base_url": engine.url, "api_key": engine.key}
         async with connect(home=megaflow.home, sandbox="local", **endpoint) as flow:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from megaflow.client.feed_cursor import Cursor, Order
+from megaflow.client.feed_cursor import FeedCursor, GroupOrder
 from tests.builders import write_task
 from tests.services.cli import json_lines, wait_until
 from tests.services.engines import VARIABLES, engine_python, real_engine, run_with_torch
@@ -145,8 +145,8 @@ def test_with_the_trainer_and_a_worker_killed_no_group_is_trained_on_twice_or_sk
     steps = training.lines("train")
     assert [line["step"] for line in steps] == list(range(1, 9))
     assert steps[:saved] == before[:saved]
-    cursor = Cursor.parse(json.loads((training.output / "checkpoints/step-8/state.json").read_text())["cursor"])
-    passed = [Order(TASKS, 0)[number] for number in range(cursor.end) if cursor.covers(number)]
+    cursor = FeedCursor.parse(json.loads((training.output / "checkpoints/step-8/state.json").read_text())["cursor"])
+    passed = [GroupOrder(TASKS, 0)[number] for number in range(cursor.end) if cursor.covers(number)]
     assert sorted(trained(steps)) == sorted(passed)
     assert len(set(passed)) == 16
 

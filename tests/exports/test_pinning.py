@@ -4,7 +4,7 @@ import pytest
 
 from megaflow import tasksets
 from megaflow.exports import pinning
-from megaflow.producers.task_checks import Trial, judge
+from megaflow.producers.task_checks import CheckedRollout, judge
 from megaflow.schemas.errors import BadInput
 from tests.builders import write_task
 
@@ -14,7 +14,7 @@ IMAGE = f"registry.example.com/tasks@sha256:{'0' * 64}"
 def pin(source, output):
     tasks = list(tasksets.load([str(source)]))
     pinning.refuse_output(output, tasks)
-    trials = [Trial("id", "oracle", 1, image=IMAGE), Trial("id", "nop", 0, image=IMAGE)]
+    trials = [CheckedRollout("id", "oracle", 1, image=IMAGE), CheckedRollout("id", "nop", 0, image=IMAGE)]
     pinning.write(output, [(loaded, judge(loaded.task, trials)) for loaded in tasks])
     return [loaded.task for loaded in tasksets.load([str(output)])]
 

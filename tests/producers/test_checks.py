@@ -1,6 +1,6 @@
 import pytest
 
-from megaflow.producers.task_checks import Derived, Trial, judge
+from megaflow.producers.task_checks import CheckedRollout, Derived, judge
 from megaflow.schemas.rollouts import Cause
 from tests.builders import task
 
@@ -9,7 +9,7 @@ STATUSES = {"p": "passed", "f": "failed", "e": "error", "s": "skipped"}
 
 def trial(agent, outcome):
     is_failure = isinstance(outcome, Cause)
-    return Trial("id", agent, None, outcome, outcome) if is_failure else Trial("id", agent, outcome)
+    return CheckedRollout("id", agent, None, outcome, outcome) if is_failure else CheckedRollout("id", agent, outcome)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_verdict_follows_from_rewards_and_never_from_our_faults(oracle, nop,
 
 
 def test_an_unsolvable_task_is_told_with_the_graders_reason():
-    trials = [Trial("id", "oracle", 0, notes=["test_a did not pass"]), Trial("id", "nop", 0)]
+    trials = [CheckedRollout("id", "oracle", 0, notes=["test_a did not pass"]), CheckedRollout("id", "nop", 0)]
 
     assert judge(task(), trials).reason == "oracle gets 0; test_a did not pass"
 
@@ -42,7 +42,9 @@ def judged(tests, **lists):
     """Each test has a letter for each of two rollouts of nop, and then of oracle. A dash is a test not in the log."""
     verifier = {"files": {"text": {"test.sh": ""}}, "suite": {"parser": "any", **lists}}
     trials = [
-        Trial("id", agent, 0, tests={name: STATUSES[runs[n]] for name, runs in tests.items() if runs[n] != "-"})
+        CheckedRollout(
+            "id", agent, 0, tests={name: STATUSES[runs[n]] for name, runs in tests.items() if runs[n] != "-"}
+        )
         for n, agent in enumerate(("nop", "nop", "oracle", "oracle"))
     ]
     return judge(task(verifier=verifier), trials)

@@ -4,12 +4,12 @@ import asyncio
 import json
 
 from megaflow.cli.quota import quota
-from megaflow.projections.deployment_state import Folds
+from megaflow.projections.deployment_state import DeploymentState
 from megaflow.schemas.settings import Settings
 
 
 async def test_simultaneous_changes_to_one_queue_and_one_model_all_hold(tmp_path, capsys, monkeypatch):
-    settings, both, ledger = Settings(home=tmp_path, model="policy"), asyncio.Barrier(2), Folds.ledger
+    settings, both, ledger = Settings(home=tmp_path, model="policy"), asyncio.Barrier(2), DeploymentState.ledger
 
     def run(**limits):
         nothing = dict.fromkeys(["at_once", "spend", "total", "requests", "tokens", "run"])
@@ -22,7 +22,7 @@ async def test_simultaneous_changes_to_one_queue_and_one_model_all_hold(tmp_path
 
     await run(at_once="1", spend="1", requests="1", tokens="1")
     with monkeypatch.context() as patch:
-        patch.setattr(Folds, "ledger", read_together)
+        patch.setattr(DeploymentState, "ledger", read_together)
         await asyncio.gather(run(at_once="7", requests="60"), run(spend="none", tokens="900"))
     await run()
 

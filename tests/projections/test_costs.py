@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megaflow.projections.costs import Books, Cost
+from megaflow.projections.costs import Cost, CostRecords
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Offer
 from megaflow.schemas.rollouts import Result, Spent, Stay, total
@@ -29,7 +29,7 @@ def figures(cost):
 def test_idle_time_goes_to_rollouts_by_their_shares_and_an_unused_instance_stands_alone():
     results = {"a": result(tokens=5, x=1), "b": result(own=2, x=3)}
 
-    rollouts, unused = Books(results, {"x": bill(8), "y": bill(7)}, {}).costs()
+    rollouts, unused = CostRecords(results, {"x": bill(8), "y": bill(7)}, {}).costs()
 
     assert figures(rollouts["a"]) == (5, 1, 1, 7, True)
     assert figures(rollouts["b"]) == (0, 5, 3, 8, True)
@@ -43,7 +43,7 @@ def test_idle_time_goes_to_rollouts_by_their_shares_and_an_unused_instance_stand
 def test_the_lines_add_up_to_the_bills_even_if_sandboxes_outlasted_their_instance(shares, dollars):
     results = {str(number): result(**it) for number, it in enumerate(shares)}
 
-    rollouts, unused = Books(results, {instance: bill(it) for instance, it in dollars.items()}, {}).costs()
+    rollouts, unused = CostRecords(results, {instance: bill(it) for instance, it in dollars.items()}, {}).costs()
 
     lines = [*rollouts.values(), *unused.values()]
     assert Cost.sum(lines).total == pytest.approx(sum(dollars.values()), abs=1e-6)
@@ -54,7 +54,7 @@ def test_idle_time_waits_for_the_bill_and_for_every_rollout_that_used_the_instan
     results = {"a": result(up=1), "b": result(lost=1)}
     tenants = {"lost": {"b", "running"}, "also lost": {"running"}}
 
-    rollouts, unused = Books(results, {"lost": bill(8), "also lost": bill(8)}, tenants).costs()
+    rollouts, unused = CostRecords(results, {"lost": bill(8), "also lost": bill(8)}, tenants).costs()
 
     assert figures(rollouts["a"]) == figures(rollouts["b"]) == (0, 1, None, None, False)
     assert (rollouts["a"].known, unused) == (1, {})
@@ -63,7 +63,7 @@ def test_idle_time_waits_for_the_bill_and_for_every_rollout_that_used_the_instan
 def test_an_unknown_price_leaves_its_part_and_the_total_unknown():
     results = {"a": result(tokens=None, own=2), "b": result(x=1), "old": Result.model_construct(spent=None)}
 
-    rollouts, unused = Books(results, {"x": bill(None), "y": bill(None)}, {}).costs()
+    rollouts, unused = CostRecords(results, {"x": bill(None), "y": bill(None)}, {}).costs()
 
     assert figures(rollouts["a"]) == (None, 2, 0, None, True)
     assert figures(rollouts["b"]) == (0, 1, None, None, True)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megaflow.projections.index import Index
+from megaflow.projections.index import RolloutIndex
 from megaflow.projections.scores import compare, counts, difference, estimate, pass_at, scores
 
 TRIALS = 400
@@ -34,7 +34,7 @@ def run_of(name="run", **tasks):
             "request_offset) VALUES (?, ?, ?, ?, ?, hex(randomblob(10)), '', 0, 0, 1, 'default', 0)",
             rows,
         )
-        return counts(Index(connection), name)
+        return counts(RolloutIndex(connection), name)
 
 
 def figures(run, *ks):

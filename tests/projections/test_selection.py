@@ -7,7 +7,7 @@ import pytest
 
 from megaflow.bus import Message, Record
 from megaflow.projections import event_feed
-from megaflow.projections.selection import Selection
+from megaflow.projections.selection import EventSelection
 from megaflow.projections.times import ago, moment
 from megaflow.schemas import events as e
 from megaflow.schemas.settings import Settings
@@ -32,7 +32,7 @@ async def selected(stream, selection):
 
 async def test_only_the_topics_that_can_hold_a_type_are_read(stream):
     async def topics(*types, **more):
-        return {topic for topic, _ in await event_feed.spans(stream, Selection(frozenset(types), **more))}
+        return {topic for topic, _ in await event_feed.spans(stream, EventSelection(frozenset(types), **more))}
 
     assert await topics("env.placed") == {"slots", "rollouts"}
     assert await topics("worker.heartbeat") == {"heartbeats"}
@@ -52,7 +52,7 @@ async def test_what_is_filtered_out_is_not_parsed(stream, monkeypatch, selection
     opened, really_open = [], stream.open
     monkeypatch.setattr(stream, "open", lambda record: opened.append(record) or really_open(record))
 
-    assert "wanted" in [event.id for event in await selected(stream, Selection(**selection))]
+    assert "wanted" in [event.id for event in await selected(stream, EventSelection(**selection))]
     assert [record.key for record in opened if record.topic == "rollouts"] == [MINE.rollout_id]
 
 
@@ -65,7 +65,7 @@ async def test_a_run_has_the_events_that_name_it_or_its_rollouts_and_no_namesake
     await stream.post("slots", "default", e.RequestsSkipped(queue="default", offset=0, position=0))
 
     async def types(**selection):
-        return sorted(event.data.type for event in await selected(stream, Selection(run="default", **selection)))
+        return sorted(event.data.type for event in await selected(stream, EventSelection(run="default", **selection)))
 
     assert await types() == ["cancel.requested", "message.rejected", "rollout.requested", "run.paused"]
     assert await types(rollout=MINE.rollout_id) == ["cancel.requested", "message.rejected", "rollout.requested"]
@@ -76,7 +76,7 @@ async def test_a_request_that_travels_by_reference_is_known_for_its_run(stream):
     await stream.post("requests.default", large.rollout_id, large)
     await stream.post("hosts", large.rollout_id, e.Close(sandbox=1))
 
-    assert [event.data for event in await selected(stream, Selection(run="large"))] == [large, e.Close(sandbox=1)]
+    assert [event.data for event in await selected(stream, EventSelection(run="large"))] == [large, e.Close(sandbox=1)]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from megaflow.projections.timeline import Clock, Mark, segments, unix_time
+from megaflow.projections.timeline import PhaseClock, TimelineEvent, segments, unix_time
 from megaflow.schemas import events as e
 from megaflow.schemas.programs import Exit, Query
 from megaflow.schemas.rollouts import Work
@@ -78,9 +78,9 @@ def test_a_worker_whose_clock_is_behind_makes_no_negative_time():
 
 def test_the_bytes_and_the_parsed_event_tell_the_same():
     for data in (request(), ADMITTED, ASKED, answer(), answer("ls"), ACTED, GRADED):
-        assert Mark.model_validate_json((it := event(data)).encode()) == Mark.of(it)
+        assert TimelineEvent.model_validate_json((it := event(data)).encode()) == TimelineEvent.of(it)
 
 
 def test_an_event_with_no_time_is_passed_over_and_one_with_no_zone_is_utc():
-    assert Clock().advance(Mark(type="env.ready", time="yesterday")) is None
+    assert PhaseClock().advance(TimelineEvent(type="env.ready", time="yesterday")) is None
     assert unix_time("1970-01-01T00:01:00") == unix_time("1970-01-01T01:01:00+01:00") == 60

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 from functools import cache
 from pathlib import Path
 
-from megaflow.infra.engines.server.api import Api
+from megaflow.infra.engines.server.api import EngineApi
 from megaflow.infra.engines.server.sampler import Output, SamplerError
 from megaflow.infra.templates import Template
 
@@ -128,7 +128,7 @@ class ScriptedEngine:
         return [token for piece in (*text[:6], text[6:]) for token in self.template.vocabulary.encode(piece)]
 
     def _new_api(self, key):
-        return Api(self, self.template, self.model, str(self.root), key)
+        return EngineApi(self, self.template, self.model, str(self.root), key)
 
     def _run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

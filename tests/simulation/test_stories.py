@@ -44,16 +44,16 @@ def plant(monkeypatch, function, sound, broken):
 
 
 BUGS = {
-    "a repeated request runs again": ("one_result", worker.Partition._check, "if stored else", "if False else"),
+    "a repeated request runs again": ("one_result", worker.OwnedPartition._check, "if stored else", "if False else"),
     "a bookmark leaves a live rollout out": (
         "everything_ends",
-        worker.Partition._move_bookmark,
+        worker.OwnedPartition._move_bookmark,
         "position, self._live",
         "position, [*self._live][1:]",
     ),
     "the newest request goes first": (
         "first_in_first_out",
-        scheduler.Term._admissions,
+        scheduler.SchedulerLeader._admissions,
         "queue.waiting.items()",
         "reversed(queue.waiting.items())",
     ),
@@ -77,7 +77,7 @@ BUGS = {
     ),
     "a new scheduler trusts the last to have told the workers": (
         "everything_ends",
-        scheduler.Term.run,
+        scheduler.SchedulerLeader.run,
         "dict.fromkeys(self._ledger.slots)",
         "{}",
     ),

@@ -13,7 +13,7 @@ from megaflow.schemas import topics
 from megaflow.schemas.envelope import Envelope
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import Deployment
-from megaflow.wiring.workers import Crew, assemble
+from megaflow.wiring.workers import Workers, assemble
 from tests.builders import request, task
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.network import Link, Log
@@ -31,7 +31,7 @@ class Process:
     link: Link
     runtime: Runtime
     task: asyncio.Task
-    crew: Crew
+    crew: Workers
 
 
 class World:

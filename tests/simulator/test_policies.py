@@ -6,7 +6,7 @@ from pytest import approx
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 from megaflow.simulator.inputs import Inputs
-from megaflow.simulator.policies import Comparison
+from megaflow.simulator.policies import PolicyComparison
 from megaflow.simulator.workload import draw
 
 ALIKE = {"rollout_spread": 0, "memory_spread": 0, "image_mb": 0, "open_seconds": 0, "boot_seconds": 0}
@@ -21,7 +21,7 @@ def own(cpus=8, memory_mb=32_768, host=(6, 3.2), **fleet):
 
 
 def compare(tasks=96, settings=None, **inputs):
-    return Comparison(Inputs(**inputs), settings or Settings(), tasks)
+    return PolicyComparison(Inputs(**inputs), settings or Settings(), tasks)
 
 
 async def test_paper_s_costs_are_met_and_ours_is_a_fifth_with_rollouts_under_a_tenth_longer():

@@ -11,13 +11,13 @@ from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, Cons
 from pydantic import BaseModel
 
 
-class Hand(BaseModel):
+class MemberAssignment(BaseModel):
     round: int = 0
     """A member that missed a round may still name partitions that have since gone to another."""
     partitions: list[int] = []
 
 
-def deal(partitions: Iterable[int], hands: Mapping[str, Hand]) -> dict[str, Hand]:
+def deal(partitions: Iterable[int], hands: Mapping[str, MemberAssignment]) -> dict[str, MemberAssignment]:
     """A tie goes to the member whose name sorts first."""
     rounds = sorted(hands, key=lambda member: hands[member].round)
     holders = {partition: member for member in rounds for partition in hands[member].partitions}
@@ -30,10 +30,13 @@ def deal(partitions: Iterable[int], hands: Mapping[str, Hand]) -> dict[str, Hand
         shares[holders.get(partition) or min(shares, key=size)].append(partition)
     while size(fullest := max(shares, key=size)) > size(emptiest := min(shares, key=size)) + 1:
         shares[emptiest].append(shares[fullest].pop())
-    return {member: Hand(round=hands[rounds[-1]].round + 1, partitions=share) for member, share in shares.items()}
+    return {
+        member: MemberAssignment(round=hands[rounds[-1]].round + 1, partitions=share)
+        for member, share in shares.items()
+    }
 
 
-class Dealer:
+class StickyAssignor:
     """One member's assignor, as aiokafka calls it."""
 
     name = "roundrobin"
@@ -41,7 +44,7 @@ class Dealer:
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
-        self._hand = _encode(Hand())
+        self._hand = _encode(MemberAssignment())
 
     def metadata(self, topics: Iterable[str]) -> Any:
         return ConsumerProtocolMemberMetadata(0, list(topics), self._hand)
@@ -49,17 +52,17 @@ class Dealer:
     def assign(self, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
         """A member that has not yet heard of the topic gets nothing, and joins again when it has."""
         knowing = {member: it.user_data for member, it in members.items() if self._topic in it.subscription}
-        hands = {member: Hand.model_validate_json(data or "{}") for member, data in knowing.items()}
+        hands = {member: MemberAssignment.model_validate_json(data or "{}") for member, data in knowing.items()}
         dealt = deal(cluster.partitions_for_topic(self._topic) or (), hands) if hands else {}
-        return {member: self._assignment(dealt.get(member, Hand())) for member in members}
+        return {member: self._assignment(dealt.get(member, MemberAssignment())) for member in members}
 
     def on_assignment(self, assignment: Any) -> None:
         self._hand = assignment.user_data
 
-    def _assignment(self, hand: Hand) -> Any:
+    def _assignment(self, hand: MemberAssignment) -> Any:
         share = [(self._topic, hand.partitions)] if hand.partitions else []
         return ConsumerProtocolMemberAssignment(0, share, _encode(hand))
 
 
-def _encode(hand: Hand) -> bytes:
+def _encode(hand: MemberAssignment) -> bytes:
     return hand.model_dump_json().encode()

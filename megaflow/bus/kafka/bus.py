@@ -17,7 +17,7 @@ from megaflow.bus.kafka.connection_check import greet
 from megaflow.bus.kafka.group import KafkaMembership
 from megaflow.bus.kafka.reader import Reader
 from megaflow.bus.kafka.topic_creation import ensure
-from megaflow.bus.kafka.watchdog import Lookout
+from megaflow.bus.kafka.watchdog import BrokerWatchdog
 from megaflow.bus.kafka.writer import Writer
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.settings import KafkaSettings
@@ -38,7 +38,7 @@ class KafkaBus:
     def __init__(self, url: str, settings: KafkaSettings, *, patience: float = 15.0) -> None:
         self._address = Address(url, settings)
         self._prefix = self._address.prefix
-        self._lookout = Lookout(self._address)
+        self._lookout = BrokerWatchdog(self._address)
         self._settings = settings
         self._patience = patience
         self._reading: set[Cluster] = set()

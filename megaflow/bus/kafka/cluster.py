@@ -23,7 +23,7 @@ from megaflow.bus.kafka.address import REQUEST_SECONDS, Address
 from megaflow.bus.kafka.connection_check import discover
 from megaflow.bus.kafka.failures import check, explained
 from megaflow.bus.kafka.teardown import disconnect
-from megaflow.bus.kafka.watchdog import Lookout
+from megaflow.bus.kafka.watchdog import BrokerWatchdog
 from megaflow.schemas.errors import BadInput, Outage
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ LATEST, EARLIEST = -1, -2
 class Cluster:
     """Topics and groups go by their full names here. It connects when first used."""
 
-    def __init__(self, address: Address, lookout: Lookout, patience: float) -> None:
+    def __init__(self, address: Address, lookout: BrokerWatchdog, patience: float) -> None:
         self.lookout = lookout
         self._address = address
         self._patience = patience

@@ -11,7 +11,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 
 from megaflow.bus import Commit
 from megaflow.bus.kafka.address import Address
-from megaflow.bus.kafka.assignor import Dealer
+from megaflow.bus.kafka.assignor import StickyAssignor
 from megaflow.bus.kafka.cluster import Cluster
 from megaflow.bus.kafka.failures import explained
 from megaflow.bus.kafka.teardown import abandon
@@ -32,7 +32,7 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._group = address.prefix + group
         self._topic = address.prefix + topic
         self._name = f"megaflow-{time.time_ns()}"  # A partition that has no owner goes to the oldest.
-        self._dealer = Dealer(self._topic)
+        self._dealer = StickyAssignor(self._topic)
         self._consumer: Any = None
         self._share: frozenset[int] | None = None
         self._settled = asyncio.Event()

@@ -18,23 +18,23 @@ STALLED_SECONDS = 1.5
 LOOK_SECONDS = 0.5
 
 
-class Wait(NamedTuple):
+class BrokerWait(NamedTuple):
     began: float
     brokers: set[int]
     """Those that its client believed to be alive."""
 
 
-class Lookout:
+class BrokerWatchdog:
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._waits: dict[asyncio.Timeout, Wait] = {}
+        self._waits: dict[asyncio.Timeout, BrokerWait] = {}
 
     @asynccontextmanager
     async def over(self, client: Any) -> AsyncIterator[None]:
         """Raise `TimeoutError` if calls are stalled and one of this client's brokers has left the cluster."""
         brokers = {broker.nodeId for broker in client.cluster.brokers()}
         async with asyncio.timeout(None) as deadline:
-            self._waits[deadline] = Wait(asyncio.get_running_loop().time(), brokers)
+            self._waits[deadline] = BrokerWait(asyncio.get_running_loop().time(), brokers)
             try:
                 yield
             finally:

@@ -22,7 +22,7 @@ class Writer:
         self._address = address
         self._cluster = cluster
         self._patience = patience
-        self._line: Line | None = None
+        self._line: ProducerSession | None = None
 
     async def close(self) -> None:
         line, self._line = self._line, None
@@ -30,7 +30,7 @@ class Writer:
             await line.cut()
 
     async def publish(self, messages: Sequence[Message], partitions: Sequence[int]) -> list[int]:
-        line = self._line = self._line or Line(self._address, self._cluster, self._patience)
+        line = self._line = self._line or ProducerSession(self._address, self._cluster, self._patience)
         try:
             with explained(self._address):
                 return await line.publish(messages, partitions)
@@ -41,7 +41,7 @@ class Writer:
             raise
 
 
-class Line:
+class ProducerSession:
     """One producer, from its first message until its first failure."""
 
     def __init__(self, address: Address, cluster: Cluster, patience: float) -> None:

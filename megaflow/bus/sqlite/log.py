@@ -27,7 +27,7 @@ DROP_RECORDS = 2_000
 FLUSH_SECONDS = 1.0
 
 
-class Partition(NamedTuple):
+class StoredPartition(NamedTuple):
     id: int
     topic: str
     number: int
@@ -44,7 +44,7 @@ class SqliteBus:
         self._watcher = Watcher(self._database, expects_answers=not exclusive)
         self._keyed_partitions = partitions
         self._exclusive = exclusive
-        self._layout: dict[str, list[Partition]] = {}
+        self._layout: dict[str, list[StoredPartition]] = {}
         self._written = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -132,19 +132,19 @@ class SqliteBus:
             await self._database.write(partial(_drop, place, min(start + DROP_RECORDS, offset)))
             await asyncio.sleep(0)
 
-    async def _partitions(self, topic: str) -> list[Partition]:
+    async def _partitions(self, topic: str) -> list[StoredPartition]:
         if topic not in self._layout:
             layout = "SELECT id, topic, number, retention FROM partitions WHERE topic = ? ORDER BY number"
             if not (rows := await self._database.rows(layout, topic)):
                 raise BadInput(f"the bus has no topic {topic}")
-            self._layout[topic] = [Partition(*row) for row in rows]
+            self._layout[topic] = [StoredPartition(*row) for row in rows]
         return self._layout[topic]
 
-    async def _place(self, topic: str, key: str) -> Partition:
+    async def _place(self, topic: str, key: str) -> StoredPartition:
         partitions = await self._partitions(topic)
         return partitions[zlib.crc32(key.encode()) % len(partitions)]
 
-    async def _numbered(self, topic: str, number: int) -> Partition:
+    async def _numbered(self, topic: str, number: int) -> StoredPartition:
         partitions = await self._partitions(topic)
         if not 0 <= number < len(partitions):
             raise BadInput(f"the topic {topic} has no partition {number}")
@@ -157,7 +157,7 @@ class SqliteBus:
             await asyncio.to_thread(self._database.flush)
 
 
-def _append(places: list[Partition], messages: Sequence[Message], connection: sqlite3.Connection) -> list[int]:
+def _append(places: list[StoredPartition], messages: Sequence[Message], connection: sqlite3.Connection) -> list[int]:
     now = time.time()
     ends = {
         place: connection.execute("SELECT end FROM partitions WHERE id = ?", [place.id]).fetchone()[0]
@@ -175,18 +175,18 @@ def _append(places: list[Partition], messages: Sequence[Message], connection: sq
     return offsets
 
 
-def _expire(place: Partition, cutoff: float, connection: sqlite3.Connection) -> None:
+def _expire(place: StoredPartition, cutoff: float, connection: sqlite3.Connection) -> None:
     fresh = "SELECT offset FROM records WHERE partition = ? AND time >= ? ORDER BY offset LIMIT 1"
     (oldest,) = connection.execute(fresh, [place.id, cutoff]).fetchone()
     _drop(place, oldest, connection)
 
 
-def _drop(place: Partition, offset: int, connection: sqlite3.Connection) -> None:
+def _drop(place: StoredPartition, offset: int, connection: sqlite3.Connection) -> None:
     connection.execute("DELETE FROM records WHERE partition = ? AND offset < ?", [place.id, offset])
     connection.execute("UPDATE partitions SET start = max(start, ?) WHERE id = ?", [offset, place.id])
 
 
-def _batch(place: Partition, offset: int, connection: sqlite3.Connection) -> tuple[list[Record], bool]:
+def _batch(place: StoredPartition, offset: int, connection: sqlite3.Connection) -> tuple[list[Record], bool]:
     """The next records, and whether there may be more."""
     onwards = "SELECT offset, key, value FROM records WHERE partition = ? AND offset >= ? ORDER BY offset"
     batch, size = [], 0

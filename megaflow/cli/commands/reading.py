@@ -16,7 +16,7 @@ FORMATS = (
 )
 
 
-class Format(StrEnum):
+class FormatName(StrEnum):
     atif = "atif"
     chat = "chat"
     tokens = "tokens"
@@ -155,7 +155,7 @@ def replay(
 def export(
     context: Context,
     run: Annotated[str, Argument(metavar="RUN", help="The run's name.")],
-    form: Annotated[Format, Option("--format", metavar="FORMAT", help=FORMATS)],
+    form: Annotated[FormatName, Option("--format", metavar="FORMAT", help=FORMATS)],
     output: Annotated[str, Option("--output", "-o", metavar="PATH", help="It may replace only an earlier export.")],
     min_reward: Annotated[float | None, Option(metavar="X", help="Keep rewards of at least this.")] = None,
     max_reward: Annotated[float | None, Option(metavar="X", help="Keep rewards of at most this.")] = None,

@@ -8,7 +8,7 @@ import structlog
 import tenacity
 
 from megaflow.bus.stream import Stream
-from megaflow.domain.rollout.prompts import Question, program_question
+from megaflow.domain.rollout.prompts import StepPrompt, program_question
 from megaflow.domain.rollout.steps import Step, calls_of, with_new_ids
 from megaflow.domain.tokens.sequences import as_delta, sequence
 from megaflow.infra.engines import ModelError, Models
@@ -41,7 +41,7 @@ class Caller:
         """Those in which the server has answered a program's call that holds an earlier reply."""
 
     async def call(
-        self, request: Request, question: Question, steps: Sequence[Step], ask: e.ModelRequested
+        self, request: Request, question: StepPrompt, steps: Sequence[Step], ask: e.ModelRequested
     ) -> e.ModelResponded | e.ModelFailed:
         """A wrong key or name pauses the run, and the rollout is held for a while so that a fix loses none of it."""
         call = _call(request, question, steps)
@@ -140,7 +140,7 @@ class Caller:
             (log.warning if is_first else log.debug)("retrying a model call", cause=str(error))
 
 
-def _call(request: Request, question: Question, steps: Sequence[Step]) -> Call:
+def _call(request: Request, question: StepPrompt, steps: Sequence[Step]) -> Call:
     context = None
     if request.token_in and question.follows:
         calls = calls_of(steps, request.model or "")

@@ -11,7 +11,7 @@ import structlog
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, Window, consume
-from megaflow.bus.stream import Delivery, Letter, Stream
+from megaflow.bus.stream import Delivery, OutgoingEvent, Stream
 from megaflow.consumers.agent.bookmark import Bookmark
 from megaflow.consumers.agent.model_calls import Caller
 from megaflow.consumers.cancelling import cancel_and_forget
@@ -19,7 +19,7 @@ from megaflow.consumers.roster import Roster
 from megaflow.domain.rollout.fold import Send, apply, decide, start
 from megaflow.domain.rollout.prompts import question
 from megaflow.domain.rollout.spending import charge
-from megaflow.domain.rollout.state import NO_SLOT, Rollout
+from megaflow.domain.rollout.state import NO_SLOT, RolloutState
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
@@ -43,10 +43,10 @@ log = structlog.get_logger()
 
 
 @dataclass(eq=False, slots=True)
-class Live:
+class LiveRollout:
     """A rollout, and what this worker is doing about it. All of it can be had again from the partition."""
 
-    rollout: Rollout
+    rollout: RolloutState
     record: Record
     """Its last event that counted."""
     since: float
@@ -68,7 +68,7 @@ class AgentWorker:
         self.roster = roster
         self.caller = caller
         self.is_draining = False
-        self.jobs: dict[asyncio.Task[None], Live] = {}
+        self.jobs: dict[asyncio.Task[None], LiveRollout] = {}
         self.starts = asyncio.Semaphore(STARTS_AT_ONCE)
         self.claims: dict[int, Claim] = {}
         self.witness: Callable[[str | None, e.Payload], None] | None = None
@@ -86,10 +86,10 @@ class AgentWorker:
             await asyncio.wait(self.jobs, timeout=timeout)
 
     async def run(self) -> None:
-        await consume(self.stream.bus, AGENTS, ROLLOUTS, lambda claim: Partition(self, claim).run(), self.claims)
+        await consume(self.stream.bus, AGENTS, ROLLOUTS, lambda claim: OwnedPartition(self, claim).run(), self.claims)
 
 
-class Partition:
+class OwnedPartition:
     """The rollouts of one partition, for as long as it is ours."""
 
     def __init__(self, worker: AgentWorker, claim: Claim) -> None:
@@ -97,8 +97,8 @@ class Partition:
         self._worker = worker
         self._claim = claim
         self._window = Window(claim.place.offset)
-        self._live: dict[str, Live] = {}
-        self._due: dict[str, Live] = {}
+        self._live: dict[str, LiveRollout] = {}
+        self._due: dict[str, LiveRollout] = {}
         self._last_pulse = asyncio.get_running_loop().time()
         self._tasks = asyncio.TaskGroup()
 
@@ -148,7 +148,7 @@ class Partition:
                 return
             if not rollout.id == event.subject == record.key:
                 raise ValueError(f"its key and subject must be the rollout's id, {rollout.id}")
-            live = self._live[rollout.id] = Live(rollout, record, self._roster.now)
+            live = self._live[rollout.id] = LiveRollout(rollout, record, self._roster.now)
             self._window.open(rollout.id, record.offset)
 
         if not apply(live.rollout, event):
@@ -200,7 +200,7 @@ class Partition:
                 self._claim.end = (await self._stream.spans(ROLLOUTS))[self._claim.partition].end
             self._last_pulse = clock()
 
-    def _host_absence(self, live: Live) -> Cause | None:
+    def _host_absence(self, live: LiveRollout) -> Cause | None:
         host = live.rollout.sandbox.host
         return self._roster.absence(host) if host else None
 
@@ -213,7 +213,7 @@ class Partition:
         if not self._is_abreast(self._window.position):
             return
         due, self._due = self._due, {}
-        letters: list[Letter] = []
+        letters: list[OutgoingEvent] = []
         for live in due.values():
             try:
                 letters += self._advance(live)
@@ -221,7 +221,7 @@ class Partition:
                 self._tasks.create_task(self._give_up(live, error))
         await self._stream.send(letters)
 
-    def _advance(self, live: Live) -> list[Letter]:
+    def _advance(self, live: LiveRollout) -> list[OutgoingEvent]:
         rollout = live.rollout
         # Its last owner found no result. If only stale events make it look so, the host will answer with a loss.
         is_under_way = rollout.sandbox.ready and not rollout.ending
@@ -246,16 +246,16 @@ class Partition:
             self._set_job(live, None)
         return self._unsent(live, plan.sends)
 
-    def _unsent(self, live: Live, sends: list[Send]) -> list[Letter]:
+    def _unsent(self, live: LiveRollout, sends: list[Send]) -> list[OutgoingEvent]:
         wanted = {_identity(send.data): send for send in sends}
         fresh = [send for identity, send in wanted.items() if identity not in live.sent]
         live.sent = set(wanted)
         return self._letters(live, fresh)
 
-    def _letters(self, live: Live, sends: list[Send]) -> list[Letter]:
+    def _letters(self, live: LiveRollout, sends: list[Send]) -> list[OutgoingEvent]:
         return [self._stream.letter(topic, live.rollout.id, data, key=host) for topic, data, host in sends]
 
-    def _set_job(self, live: Live, key: Hashable, job: Job | None = None) -> None:
+    def _set_job(self, live: LiveRollout, key: Hashable, job: Job | None = None) -> None:
         """A rollout has one job at a time. One that is wanted again goes on undisturbed."""
         if key == live.job_key:
             return
@@ -267,7 +267,7 @@ class Partition:
             self._worker.jobs[live.job] = live
             live.job.add_done_callback(self._worker.jobs.pop)
 
-    async def _do(self, live: Live, job: Job) -> None:
+    async def _do(self, live: LiveRollout, job: Job) -> None:
         structlog.contextvars.bind_contextvars(rollout=live.rollout.id, run=live.rollout.request.run)
         async with self._worker.starts:
             await asyncio.sleep(0)
@@ -276,12 +276,12 @@ class Partition:
         except Exception as error:
             await self._give_up(live, error)
 
-    async def _give_up(self, live: Live, error: Exception) -> None:
+    async def _give_up(self, live: LiveRollout, error: Exception) -> None:
         log.error("could not go on with a rollout", rollout=live.rollout.id, exc_info=error)
         if live.trouble is None:
             await self._reject(live.record, f"could not be handled: {error!r}")
 
-    async def _check(self, live: Live) -> None:
+    async def _check(self, live: LiveRollout) -> None:
         """A rollout that is asked for again is announced again, and not run."""
         rollout = live.rollout
         stored = await persist(self._blobs.get, result_key(rollout.request.run, rollout.id))
@@ -291,12 +291,12 @@ class Partition:
             self._due[rollout.id] = live
             self._tasks.create_task(self._act())
 
-    async def _ask(self, live: Live, ask: e.ModelRequested) -> None:
+    async def _ask(self, live: LiveRollout, ask: e.ModelRequested) -> None:
         request, steps = live.rollout.request, live.rollout.steps
         answer = await self._worker.caller.call(request, question(live.rollout), steps, ask)
         await self._stream.post(ROLLOUTS, request.rollout_id, answer)
 
-    async def _finish(self, live: Live, closes: list[Send]) -> None:
+    async def _finish(self, live: LiveRollout, closes: list[Send]) -> None:
         """Each part is safe to repeat, and the rollout stays in the window until the last one has been read back."""
         rollout, slot, cost = live.rollout, live.rollout.slot, charge(live.rollout)
         await self._stream.send(self._letters(live, closes))
@@ -310,7 +310,7 @@ class Partition:
         log.info("rollout ended", status=result.status, reward=result.reward, error=result.error)
         await self._stream.post(ROLLOUTS, rollout.id, e.RolloutClosed(slot=slot))
 
-    async def _store(self, rollout: Rollout) -> e.TrajectoryStored:
+    async def _store(self, rollout: RolloutState) -> e.TrajectoryStored:
         key = trajectory_key(rollout.request.run, rollout.id)
         try:
             trajectory = trajectory_of(rollout).encode()

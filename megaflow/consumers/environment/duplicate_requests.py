@@ -20,7 +20,7 @@ MAY_DIFFER = {"sandbox"}
 ADVICE = "give it another run, group, sample or retry"
 
 
-class Repeats:
+class DuplicateRequests:
     def __init__(self, stream: Stream, blobs: Blobs, ledger: Ledger, queues: Mapping[str, Queue]) -> None:
         self._stream, self._blobs, self._ledger, self._queues = stream, blobs, ledger, queues
 

@@ -33,7 +33,7 @@ class Pending:
     """False while its client has hung up."""
 
 
-class Endpoint:
+class SandboxEndpoint:
     """It holds each call until the rollout's worker has answered it. Calls made side by side go one after another."""
 
     def __init__(self, folder: Path) -> None:
@@ -92,8 +92,8 @@ class Endpoint:
 
 
 @asynccontextmanager
-async def serving(sockets: Path) -> AsyncIterator[Endpoint]:
-    endpoint = Endpoint(sockets / secrets.token_hex(4))
+async def serving(sockets: Path) -> AsyncIterator[SandboxEndpoint]:
+    endpoint = SandboxEndpoint(sockets / secrets.token_hex(4))
     app = client_front(endpoint, endpoint.key, Sampling(), [])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
     await runner.setup()

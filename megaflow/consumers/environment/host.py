@@ -14,9 +14,9 @@ from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.environment.endpoint import remove_dead
-from megaflow.consumers.environment.hosted_sandbox import Premises, Tenancy, occupy
+from megaflow.consumers.environment.hosted_sandbox import HostContext, HostedSandbox, occupy
 from megaflow.consumers.environment.machine import Machine
-from megaflow.consumers.environment.warm_pool import Spares
+from megaflow.consumers.environment.warm_pool import WarmPool
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.scaffolds.kits import KitUnavailable
 from megaflow.schemas import events as e
@@ -61,7 +61,7 @@ class Host:
     """It joins no group, so hosts come and go without a rebalance. Its id is new at each start."""
 
     def __init__(
-        self, stream: Stream, premises: Premises, host: str, machine: Machine, is_gone: Callable[[str], bool]
+        self, stream: Stream, premises: HostContext, host: str, machine: Machine, is_gone: Callable[[str], bool]
     ) -> None:
         self.kind = premises.runtime.kind
         self.positions: dict[int, int] = {}
@@ -78,7 +78,7 @@ class Host:
         self._holdings: dict[Key, Holding] = {}
         self._closed: OrderedDict[Key, None] = OrderedDict()
         self._tasks = asyncio.TaskGroup()
-        self._spares = Spares(premises, machine, self._tasks)
+        self._spares = WarmPool(premises, machine, self._tasks)
 
     def describe(self, roles: list[str]) -> e.Heartbeat:
         machine = self._machine
@@ -258,7 +258,7 @@ class Host:
     async def _serve(
         self,
         rollout: str,
-        tenancy: Tenancy,
+        tenancy: HostedSandbox,
         answer: e.Payload,
         last: tuple[int, ...],
         commands: asyncio.Queue[e.Command],

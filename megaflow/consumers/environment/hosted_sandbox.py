@@ -10,7 +10,7 @@ from pathlib import Path
 from megaflow.bus.backoff import persist
 from megaflow.consumers.environment import programs, repositories
 from megaflow.consumers.environment.artifacts import FROM_THE_IMAGE, ROOT, TooLarge, give_artifacts, take_artifacts
-from megaflow.consumers.environment.endpoint import Endpoint, serving
+from megaflow.consumers.environment.endpoint import SandboxEndpoint, serving
 from megaflow.consumers.environment.grading import grade
 from megaflow.consumers.environment.readiness import unreadiness
 from megaflow.consumers.environment.repositories.suites import grade_patch
@@ -31,7 +31,7 @@ CLEAR_GRADING = "rm -rf /tests/* /tests/.[!.]* /solution/* /solution/.[!.]* /log
 
 
 @dataclass(frozen=True)
-class Premises:
+class HostContext:
     """What all sandboxes of a host share."""
 
     runtime: Runtime
@@ -62,8 +62,8 @@ class Premises:
         return data
 
 
-class Tenancy:
-    def __init__(self, premises: Premises, opening: e.Open, sandbox: Sandbox) -> None:
+class HostedSandbox:
+    def __init__(self, premises: HostContext, opening: e.Open, sandbox: Sandbox) -> None:
         self.runner: programs.Runner | None = None
         self.starting_tree = ""
         """Where in the sandbox the repository's first state is recorded."""
@@ -167,11 +167,11 @@ class Tenancy:
 
 
 @dataclass(frozen=True)
-class Berth:
+class PreparedSandbox:
     """A sandbox that holds the task's files, and in which none of the task's code has run."""
 
     sandbox: Sandbox
-    endpoint: Endpoint | None
+    endpoint: SandboxEndpoint | None
     """For an agent that is a program."""
     is_warm: bool = False
 
@@ -181,7 +181,7 @@ def size_of(opening: e.Open) -> Size:
     return opening.environment.size + Size(memory_mb=program.memory_mb if program else 0)
 
 
-async def open_berth(stack: AsyncExitStack, premises: Premises, opening: e.Open) -> Berth:
+async def open_berth(stack: AsyncExitStack, premises: HostContext, opening: e.Open) -> PreparedSandbox:
     """It lasts as long as the stack."""
     environment, endpoint, mounts = opening.environment, None, None
     if program := _program_of(opening):
@@ -193,22 +193,22 @@ async def open_berth(stack: AsyncExitStack, premises: Premises, opening: e.Open)
         environment = environment.model_copy(update={"memory_mb": environment.memory_mb + program.memory_mb})
     sandbox = await premises.runtime.open(environment, premises.pack, mounts)
     stack.push_async_callback(sandbox.close)
-    return Berth(sandbox, endpoint)
+    return PreparedSandbox(sandbox, endpoint)
 
 
 @asynccontextmanager
 async def occupy(
-    premises: Premises,
+    premises: HostContext,
     opening: e.Open,
-    find_berth: Callable[[AsyncExitStack, Premises, e.Open], Awaitable[Berth]] = open_berth,
-) -> AsyncIterator[tuple[Tenancy, e.EnvReady]]:
+    find_berth: Callable[[AsyncExitStack, HostContext, e.Open], Awaitable[PreparedSandbox]] = open_berth,
+) -> AsyncIterator[tuple[HostedSandbox, e.EnvReady]]:
     """The task's set-up is never run ahead of this, since it may read the clock or act on the world."""
     clock = asyncio.get_running_loop().time
     began, program = clock(), _program_of(opening)
     async with AsyncExitStack() as stack:
         berth = await find_berth(stack, premises, opening)
         sandbox = berth.sandbox
-        tenancy = Tenancy(premises, opening, sandbox)
+        tenancy = HostedSandbox(premises, opening, sandbox)
         await _make_ready(tenancy, sandbox, opening)
         if program and berth.endpoint:
             tenancy.runner = programs.Runner(sandbox, opening, program, berth.endpoint)
@@ -226,7 +226,7 @@ def _program_of(opening: e.Open) -> Scaffold | None:
     return program
 
 
-async def _make_ready(tenancy: Tenancy, sandbox: Sandbox, opening: e.Open) -> None:
+async def _make_ready(tenancy: HostedSandbox, sandbox: Sandbox, opening: e.Open) -> None:
     wanted = opening.environment
     if problem := await unreadiness(sandbox, wanted.setup, wanted.healthcheck, wanted.build_timeout, wanted.user):
         raise ImageUnavailable(f"the task's environment did not get ready: {problem}", sandbox.build_log)

@@ -6,7 +6,7 @@ import structlog
 
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
-from megaflow.bus.stream import Letter, Stream
+from megaflow.bus.stream import OutgoingEvent, Stream
 from megaflow.consumers.environment.queues import Queue, request_at
 from megaflow.domain.scheduling.ledger import Ledger, Slot
 from megaflow.infra.blobs import Blobs
@@ -26,7 +26,7 @@ async def account_for(stream: Stream, blobs: Blobs, topic: str, partition: int, 
     await persist(blobs.put, topics.start_key(stream.bus.identity, topic, partition), str(start).encode())
 
 
-def failure(stream: Stream, rollout: str, slot: Slot, request: Request | None, topic: str) -> list[Letter]:
+def failure(stream: Stream, rollout: str, slot: Slot, request: Request | None, topic: str) -> list[OutgoingEvent]:
     """Its worker may know nothing of it, so it is started again in order to be ended. A stored result stands."""
     stand_in = request.stand_in() if request else slot.identity and slot.identity.stand_in(slot.run)
     letters = []
@@ -39,7 +39,7 @@ def failure(stream: Stream, rollout: str, slot: Slot, request: Request | None, t
     return [*letters, stream.letter(ROLLOUTS, rollout, admitted), stream.letter(ROLLOUTS, rollout, failed)]
 
 
-class Losses:
+class LostEvents:
     """Kafka deletes only a partition's oldest records, so a loss shows as a start that has moved."""
 
     def __init__(

@@ -4,7 +4,7 @@ import asyncio
 import shlex
 from pathlib import Path
 
-from megaflow.consumers.environment.endpoint import DETACH, SOCKET, Endpoint, Pending
+from megaflow.consumers.environment.endpoint import DETACH, SOCKET, Pending, SandboxEndpoint
 from megaflow.consumers.environment.queries import Queries
 from megaflow.infra.sandboxes import MAX_STRETCH, Mounts, Pack, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Assignment, Kit, Scaffold, Start
@@ -86,7 +86,7 @@ def _blamed_on_policy(ending: Exit, last: Reply | None) -> Exit:
 
 
 class Runner:
-    def __init__(self, sandbox: Sandbox, opening: e.Open, scaffold: Scaffold, endpoint: Endpoint) -> None:
+    def __init__(self, sandbox: Sandbox, opening: e.Open, scaffold: Scaffold, endpoint: SandboxEndpoint) -> None:
         self._sandbox, self._opening, self._scaffold, self._endpoint = sandbox, opening, scaffold, endpoint
         self._user = opening.environment.user
         self._running: asyncio.Task[Outcome] | None = None

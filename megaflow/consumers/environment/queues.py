@@ -10,7 +10,7 @@ import structlog
 
 from megaflow.bus import Span, Topic
 from megaflow.bus.backoff import persist
-from megaflow.bus.stream import Delivery, Letter, Stream
+from megaflow.bus.stream import Delivery, OutgoingEvent, Stream
 from megaflow.domain.scheduling.ledger import Sweep
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -95,7 +95,7 @@ async def carry_out(sweeps: Sequence[Sweep], stream: Stream) -> None:
     The sweeps differ only in their rollouts.
     """
     sweep, rollouts = sweeps[0], {it.rollout for it in sweeps}
-    letters: list[Letter] = []
+    letters: list[OutgoingEvent] = []
     for queue, end in (sweep.until or {}).items():
         topic = topics.requests(queue)
         kept = (await stream.spans(topic))[0]
@@ -113,7 +113,7 @@ async def carry_out(sweeps: Sequence[Sweep], stream: Stream) -> None:
     await stream.send(letters)
 
 
-def _letter(sweep: Sweep, stream: Stream, topic: str, request: e.RolloutRequested) -> Letter:
+def _letter(sweep: Sweep, stream: Stream, topic: str, request: e.RolloutRequested) -> OutgoingEvent:
     if sweep.purpose == "cancel":
         return stream.letter(topics.ROLLOUTS, request.rollout_id, e.RolloutCancelled(request=request))
     return stream.letter(topic, request.rollout_id, request, key=request.run)

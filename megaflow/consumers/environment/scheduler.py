@@ -10,14 +10,14 @@ import structlog
 
 from megaflow.bus.backoff import persist
 from megaflow.bus.consumer import Claim, consume
-from megaflow.bus.stream import Letter, Stream
-from megaflow.consumers.environment.duplicate_requests import Repeats
-from megaflow.consumers.environment.lost_events import Losses, failure
+from megaflow.bus.stream import OutgoingEvent, Stream
+from megaflow.consumers.environment.duplicate_requests import DuplicateRequests
+from megaflow.consumers.environment.lost_events import LostEvents, failure
 from megaflow.consumers.environment.queues import Queue, carry_out
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.roster import SILENT, Roster
 from megaflow.domain.scheduling.admission import Backlog, admit
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Entry, Ledger, Slot, Sweep
 from megaflow.domain.scheduling.placement import place, suits
 from megaflow.domain.scheduling.prefetch import Prefetcher
@@ -47,7 +47,7 @@ class Scheduler:
         self.snapshots = Snapshots(stream, blobs)
         self.roster = roster
         self.settings = settings
-        self.stocks = Stocks()
+        self.stocks = ImageLocality()
         self.claims: dict[int, Claim] = {}
         self.ledger = Ledger()
         """Kept up only while it has a claim."""
@@ -60,12 +60,12 @@ class Scheduler:
         log.info("leading")
         await self.snapshots.drop_those_past_the_end()
         self.ledger = await self.snapshots.load()
-        term = Term(self, claim, self.ledger)
+        term = SchedulerLeader(self, claim, self.ledger)
         with self.roster.waking(term.wake):
             await term.run()
 
 
-class Term:
+class SchedulerLeader:
     """One scheduler's time in the lead."""
 
     def __init__(self, scheduler: Scheduler, claim: Claim, ledger: Ledger) -> None:
@@ -74,8 +74,8 @@ class Term:
         self._claim = claim
         self._ledger = ledger
         self._queues: dict[str, Queue] = {}
-        self._repeats = Repeats(self._stream, scheduler.blobs, ledger, self._queues)
-        self._losses = Losses(self._stream, scheduler.blobs, ledger, self._queues, self._announce_again)
+        self._repeats = DuplicateRequests(self._stream, scheduler.blobs, ledger, self._queues)
+        self._losses = LostEvents(self._stream, scheduler.blobs, ledger, self._queues, self._announce_again)
         self._news: dict[str, None] = {}
         self._sweeping: set[int] = set()
         self._homeless: dict[tuple[str, int], float] = {}
@@ -150,7 +150,7 @@ class Term:
         if entries:
             await self._read_back(offsets[-1])
 
-    async def _announcements(self) -> list[Letter]:
+    async def _announcements(self) -> list[OutgoingEvent]:
         letters = []
         while self._news:
             news, self._news = self._news, {}
@@ -159,7 +159,7 @@ class Term:
                     letters += await self._announce(rollout, slot)
         return letters
 
-    async def _announce(self, rollout: str, slot: Slot) -> list[Letter]:
+    async def _announce(self, rollout: str, slot: Slot) -> list[OutgoingEvent]:
         letters = []
         if slot.wanted is None:
             request = await self._queue(slot.queue).request_at(slot.offset)
@@ -233,7 +233,7 @@ class Term:
                 if it and offset >= head and self._ledger.needs_slot(queue, offset, it.run, it.rollout_id):
                     yield it
 
-    def _prefetches(self) -> list[Letter]:
+    def _prefetches(self) -> list[OutgoingEvent]:
         hosts, stocks = self._roster.present(), self._scheduler.stocks
         return [
             self._stream.letter(HOSTS, host, command)
@@ -241,7 +241,7 @@ class Term:
             for host, command in self._prefetcher.choose(self._ledger, hosts, stocks, self._coming(queue))
         ]
 
-    def _warmings(self) -> list[Letter]:
+    def _warmings(self) -> list[OutgoingEvent]:
         roster, ahead = self._roster, self._scheduler.settings.warm_sandboxes
         coming = (request for queue in self._queues for request in islice(self._coming(queue), ahead))
         chosen = self._warmer.choose(self._ledger, roster.present(), self._scheduler.stocks, coming, roster.now)

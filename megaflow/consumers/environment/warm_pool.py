@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import structlog
 
 from megaflow.consumers.cancelling import cancel_and_forget
-from megaflow.consumers.environment.hosted_sandbox import Berth, Premises, open_berth, size_of
+from megaflow.consumers.environment.hosted_sandbox import HostContext, PreparedSandbox, open_berth, size_of
 from megaflow.consumers.environment.machine import Machine
 from megaflow.infra.scaffolds import scaffold
 from megaflow.schemas import events as e
@@ -21,13 +21,13 @@ log = structlog.get_logger()
 
 
 @dataclass(eq=False)
-class Spare:
+class WarmSandbox:
     until: float
     task: asyncio.Task[None] = field(init=False)
     opening: e.Open | None = None
     """Set when its turn to open has come."""
     size: Size = field(default_factory=Size)
-    berth: Berth | None = None
+    berth: PreparedSandbox | None = None
     is_settled: asyncio.Event = field(default_factory=asyncio.Event)
 
     def is_for(self, wanted: e.Open) -> bool:
@@ -39,12 +39,12 @@ class Spare:
         await asyncio.wait([self.task])
 
 
-class Spares:
+class WarmPool:
     """Every sandbox of the host is opened through it, so that it knows what real work takes."""
 
-    def __init__(self, premises: Premises, machine: Machine, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, premises: HostContext, machine: Machine, tasks: asyncio.TaskGroup) -> None:
         self._premises, self._machine, self._tasks = premises, machine, tasks
-        self._spares: dict[str, Spare] = {}
+        self._spares: dict[str, WarmSandbox] = {}
         self._used = Size()
         self._real_opens = 0
         self._is_quiet = asyncio.Event()
@@ -58,7 +58,7 @@ class Spares:
         elif rollout in self._spares:
             self._spares[rollout].until = until
         elif len(self._spares) < self._machine.warm_sandboxes:
-            spare = self._spares[rollout] = Spare(until)
+            spare = self._spares[rollout] = WarmSandbox(until)
             spare.task = self._tasks.create_task(self._keep(rollout, spare, hint))
 
     def drop(self, rollout: str) -> None:
@@ -77,7 +77,9 @@ class Spares:
                 if spare.until <= clock() or self._machine.is_short_of_memory:
                     self.drop(rollout)
 
-    async def open(self, rollout: str, stack: AsyncExitStack, premises: Premises, opening: e.Open) -> Berth:
+    async def open(
+        self, rollout: str, stack: AsyncExitStack, premises: HostContext, opening: e.Open
+    ) -> PreparedSandbox:
         """The rollout's warm sandbox if it has one that is right and well, and otherwise a new one."""
         size = size_of(opening)
         self._used += size
@@ -113,7 +115,7 @@ class Spares:
         room = self._machine.room
         return room is None or Size.sum(spare.size for spare in self._spares.values()).fits(room - self._used)
 
-    async def _keep(self, rollout: str, spare: Spare, hint: e.Warm) -> None:
+    async def _keep(self, rollout: str, spare: WarmSandbox, hint: e.Warm) -> None:
         """One that fails stays listed, so that it is not tried again. Its rollout meets the failure by itself."""
         try:
             async with AsyncExitStack() as stack:
@@ -125,7 +127,7 @@ class Spares:
         finally:
             spare.is_settled.set()
 
-    async def _prepare(self, stack: AsyncExitStack, rollout: str, spare: Spare, hint: e.Warm) -> None:
+    async def _prepare(self, stack: AsyncExitStack, rollout: str, spare: WarmSandbox, hint: e.Warm) -> None:
         agent = hint.agent if scaffold(hint.agent, hint.program) else None
         opening = e.Open(sandbox=1, environment=hint.environment, agent=agent, program=hint.program)
         async with self._turn:
@@ -138,7 +140,7 @@ class Spares:
                 self.drop(rollout)
 
 
-async def _adopt(spare: Spare, opening: e.Open) -> Berth | None:
+async def _adopt(spare: WarmSandbox, opening: e.Open) -> PreparedSandbox | None:
     """One that is still opening is waited for, since it is ahead of any new one."""
     if spare.is_for(opening):
         await spare.is_settled.wait()
@@ -148,7 +150,7 @@ async def _adopt(spare: Spare, opening: e.Open) -> Berth | None:
     return None
 
 
-async def _answers(berth: Berth) -> bool:
+async def _answers(berth: PreparedSandbox) -> bool:
     try:
         async with asyncio.timeout(PROBE_SECONDS):
             outcome = await berth.sandbox.run(":", PROBE_SECONDS)

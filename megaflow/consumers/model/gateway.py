@@ -11,13 +11,13 @@ from uuid import uuid4
 
 from pydantic_core import to_json
 
-from megaflow.bus.stream import Letter, Stream
-from megaflow.consumers.model.pool import Pool, Seat
+from megaflow.bus.stream import OutgoingEvent, Stream
+from megaflow.consumers.model.pool import Pool, Reservation
 from megaflow.consumers.model.rate_limits import Rates
 from megaflow.consumers.model.replicas import Replica
 from megaflow.consumers.model.token_in import TokenIn
-from megaflow.consumers.model.weight_labels import Label
-from megaflow.domain.tokens.weight_history import Lineages
+from megaflow.consumers.model.weight_labels import WeightLabel
+from megaflow.domain.tokens.weight_history import WeightHistories
 from megaflow.infra.engines import Engine, ModelError
 from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas import events as e
@@ -36,7 +36,7 @@ Connect = Callable[[Endpoint, str, str], Engine]
 
 
 @dataclass
-class Job:
+class GatewayCall:
     call: Call
     pool: Pool
     sampling: Sampling
@@ -48,7 +48,7 @@ class Gateway:
     def __init__(self, stream: Stream, settings: Settings, connect: Connect, gateways: Callable[[], int]) -> None:
         """`gateways` counts those that are up, which share each KV cache evenly."""
         self._rates = Rates(stream)
-        self.lineages = Lineages(stream, self._rates.hear)
+        self.lineages = WeightHistories(stream, self._rates.hear)
         self.gateways = gateways
         self.witness: Callable[[str | None, e.Payload], None] | None = None
         """Told the model with the answer or the fault of each call that belongs to no rollout."""
@@ -57,7 +57,7 @@ class Gateway:
         self._connect = connect
         self.pools: dict[str, Pool] = {}
         self._token_in: defaultdict[Pool, TokenIn] = defaultdict(TokenIn)
-        self._unrecorded: asyncio.Queue[Letter] = asyncio.Queue(MAX_UNRECORDED)
+        self._unrecorded: asyncio.Queue[OutgoingEvent] = asyncio.Queue(MAX_UNRECORDED)
         self.is_ready = asyncio.Event()
         self._is_draining = False
         self._open = 0
@@ -128,7 +128,7 @@ class Gateway:
         reply_tokens = min(sampling.max_tokens or float("inf"), pool.usual_reply)
         # Measuring a prompt costs as much as sending it.
         is_weighed = pool.weighs_calls or self._rates.is_limited(call.model, pool.endpoint)
-        job = Job(call, pool, sampling, round((_prompt_tokens(call) if is_weighed else 0) + reply_tokens))
+        job = GatewayCall(call, pool, sampling, round((_prompt_tokens(call) if is_weighed else 0) + reply_tokens))
         try:
             answer = await self._try_replicas(job)
         except ModelError as error:
@@ -143,7 +143,7 @@ class Gateway:
             await self._note(call, answer)
         return answer
 
-    async def _try_replicas(self, job: Job) -> Answer:
+    async def _try_replicas(self, job: GatewayCall) -> Answer:
         failed: list[Replica] = []
         spoilt = 0
         while spoilt < MAX_SPOILT:
@@ -158,7 +158,7 @@ class Gateway:
                         raise
         raise ModelError(Cause.MODEL_UNAVAILABLE, f"the weights of {job.call.model!r} keep changing in mid-call")
 
-    async def _ask(self, job: Job, seat: Seat) -> Answer | None:
+    async def _ask(self, job: GatewayCall, seat: Reservation) -> Answer | None:
         """None if there is no telling which weights sampled it."""
         call, pool, replica = job.call, job.pool, seat.replica
         if call.token_in:
@@ -186,7 +186,7 @@ class Gateway:
         stamped = _stamped(reply, job, seat.label)
         return Answer(reply=stamped, seconds=round(seconds, 6), stalled=round(took - seconds, 6))
 
-    def _has_caught_up(self, model: str, label: Label) -> bool:
+    def _has_caught_up(self, model: str, label: WeightLabel) -> bool:
         lineage = self.lineages.get(model)
         if lineage and label.load in lineage.revoked:
             return False
@@ -225,7 +225,7 @@ def _prompt_tokens(call: Call) -> float:
     return len(to_json([prompt.messages, prompt.tools])) / BYTES_IN_A_TOKEN
 
 
-def _stamped(reply: Reply, job: Job, label: Label | None) -> Reply:
+def _stamped(reply: Reply, job: GatewayCall, label: WeightLabel | None) -> Reply:
     stamps: dict[str, Any] = {"weights": label.weights if label else reply.weights}
     if job.sampling != job.call.sampling:
         stamps["sampling"] = job.sampling

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from megaflow.consumers.model.pool import POLL
 from megaflow.consumers.model.replicas import Replica
-from megaflow.consumers.model.weight_labels import Label
+from megaflow.consumers.model.weight_labels import WeightLabel
 from megaflow.infra.engines import ModelError, TokenEngine
 from megaflow.schemas.rollouts import Cause
 from megaflow.schemas.weights import Probe
@@ -19,7 +19,7 @@ AGREEMENT = 0.25
 
 
 async def load(
-    replica: Replica, folder: Path, links: Path, label: Label, probe: Probe | None, is_shared: bool
+    replica: Replica, folder: Path, links: Path, label: WeightLabel, probe: Probe | None, is_shared: bool
 ) -> Probe:
     """Return what other replicas must make of these weights. After a failure its label keeps it from serving.
 
@@ -68,7 +68,7 @@ async def _point(links: list[Path], target: Path) -> None:
         raise ModelError(Cause.MODEL_REJECTED, f"cannot make a symbolic link in weights_dir: {error}") from None
 
 
-async def _hold(replica: Replica, label: Label) -> None:
+async def _hold(replica: Replica, label: WeightLabel) -> None:
     if await replica.read_label() != label:
         raise ModelError(Cause.MODEL_UNAVAILABLE, f"{replica.url} restarted, or another gateway took it over")
 

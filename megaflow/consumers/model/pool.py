@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megaflow.consumers.model.replicas import Replica
-from megaflow.consumers.model.stalls import Pace
-from megaflow.consumers.model.weight_labels import Label
+from megaflow.consumers.model.stalls import StallDetector
+from megaflow.consumers.model.weight_labels import WeightLabel
 from megaflow.infra.engines import Engine, ModelError
 from megaflow.infra.engines.redaction import public_url
 from megaflow.schemas.rollouts import Cause
@@ -22,9 +22,9 @@ FILL = 0.9
 """The share of a KV cache to hand out, since a reply's length is only a guess."""
 
 
-class Seat(NamedTuple):
+class Reservation(NamedTuple):
     replica: Replica
-    label: Label | None
+    label: WeightLabel | None
     """As it was before the call."""
 
 
@@ -32,7 +32,7 @@ class Seat(NamedTuple):
 class Waiter:
     tokens: int
     choices: list[Replica]
-    seat: asyncio.Future[Seat] = field(default_factory=asyncio.Future)
+    seat: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
 
 
 class Pool:
@@ -40,7 +40,7 @@ class Pool:
         self,
         endpoint: Endpoint,
         connect: Callable[[str], Engine],
-        has_caught_up: Callable[[Label], bool],
+        has_caught_up: Callable[[WeightLabel], bool],
         gateways: Callable[[], int],
         patience: float,
     ) -> None:
@@ -49,7 +49,7 @@ class Pool:
         self.replicas = [Replica(public_url(url), connect(url), self._admit) for url in endpoint.urls]
         self.usual_reply = 256.0
         """A running mean, in tokens."""
-        self.pace = Pace()
+        self.pace = StallDetector()
         self._has_caught_up = has_caught_up
         self._gateways = gateways
         self._share = 1.0
@@ -74,7 +74,7 @@ class Pool:
         return sorted(self.replicas, key=lambda it: hashlib.sha256(f"{rollout} {it.url}".encode()).digest())
 
     @asynccontextmanager
-    async def seat(self, rollout: str, tokens: int, avoid: Collection[Replica] = ()) -> AsyncIterator[Seat]:
+    async def seat(self, rollout: str, tokens: int, avoid: Collection[Replica] = ()) -> AsyncIterator[Reservation]:
         self._watch()
         waiter = Waiter(max(tokens, 1), [it for it in self.preferences(rollout) if it not in avoid])
         self._line[waiter] = None
@@ -117,7 +117,7 @@ class Pool:
                 full.add(replica)
             else:
                 replica.reserve(waiter.tokens)
-                waiter.seat.set_result(Seat(replica, replica.label))
+                waiter.seat.set_result(Reservation(replica, replica.label))
                 answered.append(waiter)
         for waiter in answered:
             del self._line[waiter]
@@ -149,7 +149,7 @@ class Pool:
         label = replica.label
         if replica.error or not replica.is_known:
             return False
-        return self._has_caught_up(label or Label(load="")) and (label is None or label.state == "serving")
+        return self._has_caught_up(label or WeightLabel(load="")) and (label is None or label.state == "serving")
 
     def _room(self, replica: Replica) -> float:
         tokens = self.endpoint.kv_tokens or (replica.inspection and replica.inspection.kv_tokens)

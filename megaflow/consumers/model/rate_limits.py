@@ -21,7 +21,7 @@ LOOK_BACK = 1000
 
 
 @dataclass
-class Timetable:
+class RateSchedule:
     """Calls are spaced evenly, so no minute holds more than its limit and one call."""
 
     requests_free: float = 0
@@ -55,7 +55,7 @@ class Rates:
         self._stream = stream
         self._changed: dict[str, Rate] = {}
         self._changes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._timetables: defaultdict[str, Timetable] = defaultdict(Timetable)
+        self._timetables: defaultdict[str, RateSchedule] = defaultdict(RateSchedule)
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._starts: dict[str, asyncio.Future[float]] = {}
         self._is_wanted = asyncio.Event()

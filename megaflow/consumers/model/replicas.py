@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from megaflow.consumers.model.weight_labels import Label
+from megaflow.consumers.model.weight_labels import WeightLabel
 from megaflow.infra.engines import Engine, Inspection, ModelError, TokenEngine, Unreachable
 
 FROZEN = 60.0
@@ -21,7 +21,7 @@ class Replica:
         self.engine = engine
         self.controls = engine if isinstance(engine, TokenEngine) else None
         self.inspection: Inspection | None = None
-        self.label: Label | None = None
+        self.label: WeightLabel | None = None
         self.error: ModelError | None = None
         """Why it is down."""
         self.is_known = self.controls is None
@@ -51,16 +51,16 @@ class Replica:
         self.is_known = True
         self._on_change()
 
-    async def read_label(self) -> Label | None:
+    async def read_label(self) -> WeightLabel | None:
         relabelled = self._relabelled
         text = await self.controls.label() if self.controls else None
-        label = None if text is None else Label.read(text)
+        label = None if text is None else WeightLabel.read(text)
         if relabelled == self._relabelled and label != self.label:
             self.label = label
             self._on_change()
         return label
 
-    async def relabel(self, label: Label) -> None:
+    async def relabel(self, label: WeightLabel) -> None:
         assert self.controls
         await self.controls.set_label(label.model_dump_json(exclude_defaults=True))
         self.label = label

@@ -16,7 +16,7 @@ PREFILL_SPEEDUP = 200
 CHARACTERS_IN_A_TOKEN = 4
 
 
-class Pace:
+class StallDetector:
     """One model's usual seconds for a token. A policy chooses how much it writes, but not how fast that is served."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ AT_START = "default"
 """What vLLM and SGLang say until they are told otherwise."""
 
 
-class Label(Data):
+class WeightLabel(Data):
     load: str
     weights: Weights | None = None
     deployment: str = ""
@@ -32,7 +32,7 @@ class Label(Data):
         except ValidationError:
             return cls(load=text, weights=Weights(version=0) if text == AT_START else None)
 
-    def is_still(self, before: "Label") -> bool:
+    def is_still(self, before: "WeightLabel") -> bool:
         return self.load == before.load and self.state != "loading"
 
     def has_caught_up(self, deployment: str, live: Weights | None) -> bool:

@@ -16,7 +16,7 @@ from megaflow.consumers.model.gateway import Gateway
 from megaflow.consumers.model.loading import load
 from megaflow.consumers.model.pool import POLL
 from megaflow.consumers.model.replicas import Replica
-from megaflow.consumers.model.weight_labels import Label
+from megaflow.consumers.model.weight_labels import WeightLabel
 from megaflow.domain.tokens.weight_history import announce
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import ModelError
@@ -36,7 +36,7 @@ Remote = Callable[[str], AbstractAsyncContextManager[Blobs]]
 log = structlog.get_logger()
 
 
-class Refusal(MegaFlowError):
+class UpdateRefused(MegaFlowError):
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(detail)
         self.cause = cause
@@ -66,12 +66,12 @@ class Updates:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 for model in lineages.keys() - tended:
-                    tasks.create_task(Keeper(self, model).run())
+                    tasks.create_task(WeightUpdater(self, model).run())
                     tended.add(model)
                 await lineages.changed.wait()
 
 
-class Keeper:
+class WeightUpdater:
     """Of one model. It goes by the topic and the replicas' labels, so a new leader finishes what the last began."""
 
     def __init__(self, updates: Updates, model: str) -> None:
@@ -93,7 +93,7 @@ class Keeper:
                     await self._gateway.lineages.reach(await announce(self._stream, self._lineage.live))
                 if pending := self._lineage.pending:
                     await self._answer(*max(pending.items(), key=lambda it: (it[1].rank, -it[0])))
-                with suppress(ModelError, Refusal):
+                with suppress(ModelError, UpdateRefused):
                     await self._catch_up()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(POLL):
@@ -108,7 +108,7 @@ class Keeper:
         except Outage as error:
             log.warning("waiting to fetch a checkpoint", cause=str(error))
             return
-        except (Refusal, ModelError, BadInput) as error:
+        except (UpdateRefused, ModelError, BadInput) as error:
             cause = "bad_checkpoint" if isinstance(error, BadInput) else error.cause
             log.warning("weights were refused", version=update.version, cause=str(error))
             verdict = e.WeightsFailed(**self._subject(update), update=offset, cause=cause, detail=str(error)[:2000])
@@ -120,14 +120,14 @@ class Keeper:
         """The first replica tries the checkpoint. If a later one then fails, the fault is that replica's."""
         live = self._lineage.live
         if live and update.rank < live.rank:
-            raise Refusal("stale", f"version {live.version} of generation {live.generation} is live: {WAYS_ON}")
+            raise UpdateRefused("stale", f"version {live.version} of generation {live.generation} is live: {WAYS_ON}")
         replicas = await self._replicas()
         if not replicas:
             return None
         copy = await self._copies.of_update(offset, update, live, _initial(replicas[0]))
         if live and update.rank == live.rank:
             if copy.digest != (live.digest or (await self._copies.of_live(live, _initial(replicas[0]))).digest):
-                raise Refusal("stale", f"version {live.version} is live with other weights: {WAYS_ON}")
+                raise UpdateRefused("stale", f"version {live.version} is live with other weights: {WAYS_ON}")
             return live.model_copy(update={"confirms": offset, "path": update.path, "run": update.run or live.run})
 
         probe = update.probe
@@ -139,7 +139,7 @@ class Keeper:
             except ModelError as error:
                 label = replica.label
                 if not serving and label and (label.update, label.state) == (offset, "loading"):
-                    raise Refusal("bad_checkpoint", f"{replica.url} could not take it: {error}") from None
+                    raise UpdateRefused("bad_checkpoint", f"{replica.url} could not take it: {error}") from None
                 self._put_off(replica, error)
         if not serving:
             return None
@@ -170,7 +170,7 @@ class Keeper:
         """Those that are up. One that does not answer holds up no other for long."""
         replicas = self._gateway.pool(self._model).replicas
         if not replicas[0].controls:
-            raise Refusal("no_control", "only the engines vllm, sglang and transformers take new weights")
+            raise UpdateRefused("no_control", "only the engines vllm, sglang and transformers take new weights")
         self._looks = {it: look for it, look in self._looks.items() if not look.done()}
         fresh = {it: asyncio.create_task(it.look()) for it in replicas if it not in self._looks}
         self._looks |= fresh
@@ -180,19 +180,19 @@ class Keeper:
         up = [it for it in replicas if self._looks[it].done() and not it.error]
         wrong = [it.error for it in replicas if it.error and it.error.cause in MISCONFIGURED]
         if wrong and not up:
-            raise Refusal(wrong[0].cause, str(wrong[0]))
+            raise UpdateRefused(wrong[0].cause, str(wrong[0]))
         if up and not any(it.label for it in up):
-            raise Refusal("no_control", f"{up[0].url} has no control routes: start it with `megaflow engine`")
+            raise UpdateRefused("no_control", f"{up[0].url} has no control routes: start it with `megaflow engine`")
         for replica in up:  # Two keepers of one engine would each undo the other's load, for ever.
             if (label := replica.label) and label.deployment == self._deployment and label.model != self._model:
                 detail = f"{replica.url} takes its weights as {label.model!r}: use that name, or restart it"
-                raise Refusal("no_control", detail)
+                raise UpdateRefused("no_control", detail)
         return [it for it in up if it.label]
 
     async def _load(
         self, replica: Replica, folder: Path, weights: Weights, update: int | None, probe: Probe | None
     ) -> Probe:
-        label = Label(
+        label = WeightLabel(
             load=secrets.token_hex(8),
             weights=Weights(generation=weights.generation, version=weights.version),
             deployment=self._deployment,

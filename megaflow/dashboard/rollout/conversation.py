@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megaflow.dashboard.rollout.history import version
-from megaflow.domain.rollout.state import Rollout, Stretch
+from megaflow.domain.rollout.state import ProgramSegment, RolloutState
 from megaflow.schemas import trajectories as atif
 from megaflow.schemas.programs import Query
 from megaflow.schemas.weights import Weights
@@ -22,7 +22,7 @@ class Cut(NamedTuple):
     tail: str = ""
 
 
-class Text(NamedTuple):
+class ShownText(NamedTuple):
     name: str
     """The last part of the address that serves it whole."""
     whole: str
@@ -36,27 +36,27 @@ class Text(NamedTuple):
         return Cut(head, left_out, tail) if left_out > 2 * CHARACTERS_A_LINE else Cut(text)
 
 
-class Call(NamedTuple):
+class ShownCall(NamedTuple):
     tool: str | None
     """None for a shell."""
-    input: Text
+    input: ShownText
     is_malformed: bool
-    output: Text | None
+    output: ShownText | None
     exit_code: str | None
     has_timed_out: bool
     seconds: float | None
 
 
 @dataclass
-class Message:
+class ShownMessage:
     source: str
     """`task`, `system`, `user` or `agent`."""
     step: int
     """For any but the agent's, the step that it comes before."""
     stage: int
-    text: Text
-    reasoning: Text | None = None
-    calls: list[Call] = field(default_factory=list)
+    text: ShownText
+    reasoning: ShownText | None = None
+    calls: list[ShownCall] = field(default_factory=list)
     metrics: atif.Metrics | None = None
     is_copied: bool = False
     """It was taken over from the rollout that this one forks, retries or regrades."""
@@ -66,49 +66,51 @@ class Message:
         found = self.metrics and (self.metrics.extra or {}).get("weights")
         return version(Weights(**found)) if found else None
 
-    def texts(self) -> Iterator[Text | None]:
+    def texts(self) -> Iterator[ShownText | None]:
         yield from (self.text, self.reasoning)
         for call in self.calls:
             yield from (call.input, call.output)
 
 
-def conversation(rollout: Rollout, trajectory: atif.Trajectory) -> list[Message]:
-    messages: list[Message] = []
+def conversation(rollout: RolloutState, trajectory: atif.Trajectory) -> list[ShownMessage]:
+    messages: list[ShownMessage] = []
     codes, steps, begun = _reported_exit_codes(rollout), 0, -1
     origin = rollout.request.origin
     inherited = 0 if not origin else len(origin.steps) if rollout.attempt == 1 else origin.forked
     for turn in trajectory.steps:
         stage = _stage_of(rollout, steps, begun, turn)
         name = str(turn.step_id)
-        message = Message(turn.source, steps + 1, stage, Text(name, turn.message))
+        message = ShownMessage(turn.source, steps + 1, stage, ShownText(name, turn.message))
         if turn.source == "user" and begun < stage:
             message.source, begun = "task", stage
         elif turn.source == "agent":
             steps += 1
-            message.reasoning = Text(f"{name}-reasoning", turn.reasoning_content) if turn.reasoning_content else None
+            message.reasoning = (
+                ShownText(f"{name}-reasoning", turn.reasoning_content) if turn.reasoning_content else None
+            )
             message.calls = list(_calls(turn, codes, rollout.is_program))
             message.metrics, message.is_copied = turn.metrics, steps <= inherited
         messages.append(message)
     return messages
 
 
-def _stage_of(rollout: Rollout, steps: int, begun: int, turn: atif.Turn) -> int:
+def _stage_of(rollout: RolloutState, steps: int, begun: int, turn: atif.Turn) -> int:
     """A stage may have no steps, so each is entered by its own instruction."""
     reached = sum(stage.first_step <= steps for stage in rollout.stages) - 1
     return reached if turn.source == "agent" else min(reached, begun + 1)
 
 
-def _reported_exit_codes(rollout: Rollout) -> dict[str, str]:
+def _reported_exit_codes(rollout: RolloutState) -> dict[str, str]:
     """A scaffold runs its own commands, and tells the model their exit codes."""
     codes: dict[str, str] = {}
     for deed in rollout.deeds:
-        if isinstance(deed, Stretch) and isinstance(query := deed.outcome, Query):
+        if isinstance(deed, ProgramSegment) and isinstance(query := deed.outcome, Query):
             answered = [it.get("tool_call_id", "") for it in query.messages if it.get("role") == "tool"]
             codes |= dict(zip(answered, query.exit_codes, strict=False))
     return codes
 
 
-def _calls(turn: atif.Turn, codes: Mapping[str, str], is_program: bool) -> Iterator[Call]:
+def _calls(turn: atif.Turn, codes: Mapping[str, str], is_program: bool) -> Iterator[ShownCall]:
     results = list(turn.observation.results if turn.observation else ())
     for index, call in enumerate(turn.tool_calls or ()):
         name = f"{turn.step_id}-{index}"
@@ -117,11 +119,11 @@ def _calls(turn: atif.Turn, codes: Mapping[str, str], is_program: bool) -> Itera
         code = outcome.get("exit_code", codes.get(call.tool_call_id))
         malformed = (call.extra or {}).get("malformed_arguments")
         command = call.command
-        yield Call(
+        yield ShownCall(
             tool=call.function_name if command is None else None,
-            input=Text(f"{name}-input", (malformed or _arguments(call.arguments)) if command is None else command),
+            input=ShownText(f"{name}-input", (malformed or _arguments(call.arguments)) if command is None else command),
             is_malformed=malformed is not None,
-            output=Text(f"{name}-output", _unwrapped(result.content, code, is_program)) if result else None,
+            output=ShownText(f"{name}-output", _unwrapped(result.content, code, is_program)) if result else None,
             exit_code=None if code in (None, "") else str(code),
             has_timed_out=bool(outcome.get("timed_out")),
             seconds=outcome.get("seconds"),

@@ -9,7 +9,7 @@ MAX_BYTES = 200_000
 HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 
 
-class Line(NamedTuple):
+class DiffLine(NamedTuple):
     kind: str
     """`added`, `removed`, `kept`, `hunk` or `note`."""
     text: str
@@ -20,7 +20,7 @@ class Line(NamedTuple):
 @dataclass
 class File:
     path: str
-    lines: list[Line] = field(default_factory=list)
+    lines: list[DiffLine] = field(default_factory=list)
 
     def count(self, kind: str) -> int:
         return sum(line.kind == kind for line in self.lines)
@@ -41,12 +41,12 @@ def diff_of(patch: bytes) -> Diff:
         sign = text[:1]
         if (old < old_end or new < new_end) and sign in "+- ":
             kind = {"+": "added", "-": "removed"}.get(sign, "kept")
-            files[-1].lines.append(Line(kind, text, None if sign == "+" else old, None if sign == "-" else new))
+            files[-1].lines.append(DiffLine(kind, text, None if sign == "+" else old, None if sign == "-" else new))
             old, new = old + (sign != "+"), new + (sign != "-")
         elif files and (hunk := HUNK.match(text)):
             old, new = int(hunk[1]), int(hunk[3])
             old_end, new_end = old + int(hunk[2] or 1), new + int(hunk[4] or 1)
-            files[-1].lines.append(Line("hunk", text))
+            files[-1].lines.append(DiffLine("hunk", text))
         else:
             _read_heading(text, files)
     return Diff(files, len(patch) > MAX_BYTES or len(lines) > MAX_LINES, len(patch))
@@ -59,6 +59,6 @@ def _read_heading(text: str, files: list[File]) -> None:
     if not files or (text.startswith("--- ") and files[-1].count("hunk")):
         files.append(File(""))
     if not text.startswith(("--- ", "+++ ", "index ")):
-        files[-1].lines.append(Line("note", text))
+        files[-1].lines.append(DiffLine("note", text))
     elif not text.startswith("index ") and (path := text[4:].partition("\t")[0]) != "/dev/null":
         files[-1].path = re.sub(r"^[ab]/", "", path)

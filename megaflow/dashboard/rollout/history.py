@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from megaflow.domain.rollout.fold import apply
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.weights import Weights
@@ -24,7 +24,7 @@ class Moment(NamedTuple):
 class History:
     """It watches the agent service's fold, so it tells only of events that counted."""
 
-    def __init__(self, rollout: Rollout) -> None:
+    def __init__(self, rollout: RolloutState) -> None:
         self.rollout = rollout
         self.moments: list[Moment] = []
         self.control: e.VerifierFinished | None = None

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from megaflow.bus.stream import Delivery
-from megaflow.dashboard.rollout.conversation import Text, conversation
+from megaflow.dashboard.rollout.conversation import ShownText, conversation
 from megaflow.dashboard.rollout.history import History, version
 from megaflow.domain.rollout.fold import start
-from megaflow.domain.rollout.state import NO_SLOT, Rollout
+from megaflow.domain.rollout.state import NO_SLOT, RolloutState
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.index import Entry
+from megaflow.projections.index import RolloutEntry
 from megaflow.projections.monitor import Monitor
 from megaflow.projections.timeline import Segment, segments
 from megaflow.schemas import events as e
@@ -33,20 +33,20 @@ STRIDE = 20_000
 """Offsets read at once. A page that runs out of time on a busy partition goes on from there when it is asked again."""
 
 
-class Verdict(NamedTuple):
+class ShownVerdict(NamedTuple):
     name: str
     title: str
     finished: e.VerifierFinished
 
     @property
-    def output(self) -> Text:
-        return Text(self.name, self.finished.outcome.output)
+    def output(self) -> ShownText:
+        return ShownText(self.name, self.finished.outcome.output)
 
 
-class Account:
+class RolloutView:
     """A rollout's state, in the parts that its page shows."""
 
-    def __init__(self, rollout: Rollout, control: e.VerifierFinished | None) -> None:
+    def __init__(self, rollout: RolloutState, control: e.VerifierFinished | None) -> None:
         self.rollout = rollout
         try:
             self.trajectory = trajectory_of(rollout)
@@ -65,7 +65,7 @@ class Account:
             "program": self.exit and self.exit.outcome.output,
             "submission": self.exit and self.exit.submission,
         }
-        self.texts = {name: Text(name, whole) for name, whole in wholes.items() if whole}
+        self.texts = {name: ShownText(name, whole) for name, whole in wholes.items() if whole}
         self.texts |= {it.name: it.output for it in self.verdicts}
         self.texts |= {it.name: it for message in self.messages for it in message.texts() if it}
 
@@ -74,17 +74,17 @@ class Account:
             self.blobs["patch"] = rollout.work.patch
 
 
-def _verdicts(rollout: Rollout, control: e.VerifierFinished | None) -> Iterator[Verdict]:
+def _verdicts(rollout: RolloutState, control: e.VerifierFinished | None) -> Iterator[ShownVerdict]:
     for number, stage in enumerate(rollout.stages, 1):
         title = f"Verifier of stage {number}" if rollout.request.task.stages else "Verifier"
         if stage.verifier:
-            yield Verdict(f"verifier-{number}", title, stage.verifier)
+            yield ShownVerdict(f"verifier-{number}", title, stage.verifier)
     if control:
         where = "with the reference solution" if rollout.stage.request.task.solution else "on an untouched sandbox"
-        yield Verdict("control", f"Verifier {where}", control)
+        yield ShownVerdict("control", f"Verifier {where}", control)
 
 
-class Reading:
+class RolloutReader:
     def __init__(self) -> None:
         self.deliveries: list[Delivery] = []
         """Its request, and then its records in `rollouts`."""
@@ -97,7 +97,7 @@ class Reading:
         self._digests: dict[str, Any] = {}
         self._turn = asyncio.Lock()
 
-    async def catch_up(self, monitor: Monitor, entry: Entry) -> None:
+    async def catch_up(self, monitor: Monitor, entry: RolloutEntry) -> None:
         async with self._turn:
             if self._after is None:
                 self._add(await monitor.events(replace(entry, partition=None)))
@@ -108,15 +108,15 @@ class Reading:
                 self._after = until
 
     @cached_property
-    def account(self) -> Account | None:
+    def account(self) -> RolloutView | None:
         """One that waits is shown as it will start."""
         if self.history:
-            return Account(self.history.rollout, self.history.control)
+            return RolloutView(self.history.rollout, self.history.control)
         request = self.deliveries[0].data if self.deliveries else None
         if not isinstance(request, e.RolloutRequested):
             return None
         rollout = start(Event.new("", request.rollout_id, e.RolloutAdmitted(slot=NO_SLOT, request=request)))
-        return Account(rollout, None) if rollout else None
+        return RolloutView(rollout, None) if rollout else None
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -149,12 +149,12 @@ class Reading:
             self.ignored.add(len(self.deliveries))
 
 
-_readings = WeakKeyDictionary[Monitor, OrderedDict[object, Reading]]()
+_readings = WeakKeyDictionary[Monitor, OrderedDict[object, RolloutReader]]()
 
 
-async def read(monitor: Monitor, entry: Entry) -> Reading:
+async def read(monitor: Monitor, entry: RolloutEntry) -> RolloutReader:
     kept, key = _readings.setdefault(monitor, OrderedDict()), (entry.id, entry.requested)
-    reading = kept.setdefault(key, Reading())
+    reading = kept.setdefault(key, RolloutReader())
     kept.move_to_end(key)
     while len(kept) > KEPT or (len(kept) > 2 and sum(it.size for it in kept.values()) > KEPT_BYTES):
         kept.popitem(last=False)

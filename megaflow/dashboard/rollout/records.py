@@ -12,7 +12,7 @@ EVENT_LENGTH = 12_000
 IN_GIST = ("attempt", "sandbox", "stage", "step", "action", "host", "cause", "reward", "stop_reason", "command")
 
 
-class Row(NamedTuple):
+class EventRow(NamedTuple):
     record: Record
     type: str
     time: str
@@ -33,7 +33,7 @@ def whole(delivery: Delivery) -> Any:
     return value
 
 
-def row(delivery: Delivery) -> Row:
+def row(delivery: Delivery) -> EventRow:
     record, event, problem = delivery
     fields = dict(event.data) if event else {}
     gist = {name: str(fields[name])[:200] for name in IN_GIST if fields.get(name) is not None}
@@ -41,7 +41,7 @@ def row(delivery: Delivery) -> Row:
     envelope = value if isinstance(value, dict) else {}
     text = json.dumps(value, indent=2, ensure_ascii=False)
     kind, time = str(envelope.get("type", "no event"))[:100], str(envelope.get("time"))
-    return Row(record, kind, time, gist, _clipped(text, EVENT_LENGTH), problem)
+    return EventRow(record, kind, time, gist, _clipped(text, EVENT_LENGTH), problem)
 
 
 def _shortened(value: Any, depth: int = 50) -> Any:

@@ -3,36 +3,36 @@
 from typing import NamedTuple
 
 from megaflow.dashboard.monitors import Logs
-from megaflow.projections.index import Entry
+from megaflow.projections.index import RolloutEntry
 from megaflow.projections.monitor import Monitor
 from megaflow.schemas.rollouts import PREDICTION, Origin
 
 
-class Relative(NamedTuple):
+class RelatedRollout(NamedTuple):
     relation: str
     id: str | None
     """None for a prediction, which no rollout made."""
-    entry: Entry | None
+    entry: RolloutEntry | None
     """None for one that was pruned."""
 
 
-async def kin(logs: Logs, monitor: Monitor, entry: Entry, origin: Origin | None) -> list[Relative]:
+async def kin(logs: Logs, monitor: Monitor, entry: RolloutEntry, origin: Origin | None) -> list[RelatedRollout]:
     tries = [it for it in monitor.index.tries(entry) if it.id != entry.id]
-    found = [Relative("Earlier try" if it.retry < entry.retry else "Tried again as", it.id, it) for it in tries]
+    found = [RelatedRollout("Earlier try" if it.retry < entry.retry else "Tried again as", it.id, it) for it in tries]
     if origin and origin.rollout.startswith(PREDICTION):
-        found.insert(0, Relative("Its patch is from a predictions file", None, None))
+        found.insert(0, RelatedRollout("Its patch is from a predictions file", None, None))
     elif origin and origin.rollout not in {it.id for it in tries}:
         holders = [await log.monitor() for log, _ in await logs.rollouts(origin.rollout, 1)]
         parent = holders[0].index.rollout(origin.rollout) if holders else None
         relation = "Regrade of" if origin.stop_reason else f"Forked after step {origin.forked} of"
-        found.insert(0, Relative(relation, origin.rollout, parent))
+        found.insert(0, RelatedRollout(relation, origin.rollout, parent))
 
     for log, origins in await logs.gather(_read_origins):
         for it in (await log.monitor()).index.offshoots(entry.id) if entry.id in origins else ():
             parent_id, _, step = it.group.partition("@")
             if it.run != entry.run or parent_id == entry.id:
                 relation = f"Forked after step {step} as" if parent_id == entry.id else "Regraded as"
-                found.append(Relative(relation, it.id, it))
+                found.append(RelatedRollout(relation, it.id, it))
     return found
 
 

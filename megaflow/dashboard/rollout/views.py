@@ -11,14 +11,14 @@ from megaflow.dashboard import filters
 from megaflow.dashboard.page import LOGS, find_rollout, paging, refusal, render
 from megaflow.dashboard.rollout import records
 from megaflow.dashboard.rollout.causes import ADVICE, STOPS, UNKNOWN
-from megaflow.dashboard.rollout.conversation import Cut, Text
+from megaflow.dashboard.rollout.conversation import Cut, ShownText
 from megaflow.dashboard.rollout.diff import diff_of
-from megaflow.dashboard.rollout.reader import Account, Reading, fetch, read
+from megaflow.dashboard.rollout.reader import RolloutReader, RolloutView, fetch, read
 from megaflow.dashboard.rollout.related import kin
 from megaflow.dashboard.rollout.timeline_chart import lanes
 from megaflow.domain.rollout.spending import spent_by
 from megaflow.projections.costs import own_cost
-from megaflow.projections.index import Entry
+from megaflow.projections.index import RolloutEntry
 from megaflow.projections.monitor import Monitor
 from megaflow.projections.timeline import Segment, unix_time
 
@@ -85,12 +85,14 @@ async def download(request: web.Request) -> web.Response:
     return web.Response(text=await asyncio.to_thread("".join, lines), content_type="application/jsonl", headers=headers)
 
 
-async def _find(request: web.Request) -> tuple[Monitor, Entry, Reading]:
+async def _find(request: web.Request) -> tuple[Monitor, RolloutEntry, RolloutReader]:
     monitor, entry = await find_rollout(request, request.match_info["id"])
     return monitor, entry, await read(monitor, entry)
 
 
-async def _conversation(request: web.Request, monitor: Monitor, reading: Reading, account: Account) -> dict[str, Any]:
+async def _conversation(
+    request: web.Request, monitor: Monitor, reading: RolloutReader, account: RolloutView
+) -> dict[str, Any]:
     steps = sum(message.source == "agent" for message in account.messages)
     page = paging(request, steps, STEPS_A_PAGE)
     last = float("inf") if page.number == page.last else page.offset + page.size
@@ -105,17 +107,17 @@ async def _conversation(request: web.Request, monitor: Monitor, reading: Reading
 
 
 def _ends_of(log: bytes) -> Cut:
-    return Text("", log.decode(errors="replace")).cut(LOG_LINES)
+    return ShownText("", log.decode(errors="replace")).cut(LOG_LINES)
 
 
-def _waiting(monitor: Monitor, entry: Entry) -> dict[str, Any]:
+def _waiting(monitor: Monitor, entry: RolloutEntry) -> dict[str, Any]:
     sql = "SELECT count(*) FROM rollouts WHERE queue = ? AND status = 'waiting' AND request_offset < ?"
     ((ahead,),) = monitor.index.select(sql, entry.queue, entry.request_offset)
     run = monitor.index.run(entry.run)
     return {"ahead": ahead, "paused": run and run.paused}
 
 
-def _until_now(entry: Entry, reading: Reading) -> list[Segment]:
+def _until_now(entry: RolloutEntry, reading: RolloutReader) -> list[Segment]:
     has_ended = entry.status not in ("waiting", "running") or (reading.history and reading.history.rollout.ending)
     if has_ended or entry.since is None:
         return reading.segments

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from megaflow.consumers.environment.machine import MOST_SANDBOXES
-from megaflow.domain.fleet.state import Books
+from megaflow.domain.fleet.state import FleetState
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
@@ -68,7 +68,7 @@ class Market:
         offers = [Offer(instance_type=name, zone=zone, is_spot=spot) for name, spot in ways for zone in settings.zones]
         self._offers = {"persistent": offers, "ephemeral": sorted(offers, key=lambda it: settings.price_of(it) or 0)}
 
-    def choose(self, mode: Mode, size: Size, books: Books, now: float) -> Offer | None:
+    def choose(self, mode: Mode, size: Size, books: FleetState, now: float) -> Offer | None:
         """While instances fail to boot, the offers take turns, since the fault may lie with one of them."""
         able = [offer for offer in self._offers[mode] if size.fits(self.rooms[offer.instance_type])]
         stocked = (offer for offer in able if not books.duds and books.short_since(offer) <= now - SHORTAGE_SECONDS)
@@ -80,7 +80,7 @@ class Market:
         demand: Iterable[e.EnvRequested],
         vacancies: list[PlannedVacancy],
         kind: SandboxKind | None,
-        books: Books,
+        books: FleetState,
         now: float,
     ) -> list[tuple[Offer, PlannedVacancy]]:
         """Put each in the first vacancy that takes it, and return the new instances that this calls for, in order.

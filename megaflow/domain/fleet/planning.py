@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from megaflow.domain.fleet.packing import Market, PlannedVacancy
-from megaflow.domain.fleet.state import REFUSAL_PAUSE, Books, Rental
+from megaflow.domain.fleet.state import REFUSAL_PAUSE, FleetState, Rental
 from megaflow.domain.scheduling.ledger import NOTHING, Entry, Ledger
 from megaflow.domain.scheduling.placement import suits, waiting
 from megaflow.infra.clouds import MAX_AMOUNT
@@ -28,7 +28,7 @@ BOUNDLESS = Size(millicpus=UNLIMITED, memory_mb=UNLIMITED, disk_mb=UNLIMITED)
 
 
 @dataclass
-class Plan:
+class FleetPlan:
     instances: list[Entry] = field(default_factory=list)
     """For that topic: orders, joinings and failures. They must be read back before the next plan, as must `slots`."""
     slots: list[Entry] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Plan:
     hosts: list[Entry] = field(default_factory=list)
     """Drains."""
     releases: list[str] = field(default_factory=list)
-    """They are named in every plan until `Books.bills` for them are in the books."""
+    """They are named in every plan until `FleetState.bills` for them are in the books."""
     extensions: list[str] = field(default_factory=list)
     """The same, until `leases.extended` is."""
 
@@ -64,35 +64,37 @@ class Planner:
         self.kind = kind
         """That of the sandboxes on our instances. Where they choose it, it is known once one has been heard."""
 
-    def decide(self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], books: Books, now: float, uptime: float) -> Plan:
+    def decide(
+        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], books: FleetState, now: float, uptime: float
+    ) -> FleetPlan:
         """`now` is Unix time. `uptime` is how long heartbeats have been listened to, outages apart."""
         if uptime < SETTLING:
-            return Plan()
+            return FleetPlan()
         self.started = min(self.started, now)
         self.watches = {it: self.watches.get(it) or Watch(uptime, uptime, uptime) for it in books.rentals}
-        return Turn(self, ledger, hosts, books, now, uptime).plan()
+        return PlanningRound(self, ledger, hosts, books, now, uptime).plan()
 
 
-class Turn:
+class PlanningRound:
     def __init__(
         self,
         planner: Planner,
         ledger: Ledger,
         hosts: Mapping[str, e.Heartbeat],
-        books: Books,
+        books: FleetState,
         now: float,
         uptime: float,
     ) -> None:
         self._planner, self._settings, self._watches = planner, planner.settings, planner.watches
         self._ledger, self._hosts, self._books, self._now, self._uptime = ledger, hosts, books, now, uptime
         self._host_of = {beat.instance: host for host, beat in hosts.items() if beat.instance}
-        self._plan = Plan()
+        self._plan = FleetPlan()
         self._staying: dict[str, Rental] = {}
         self._vacancies: dict[str, PlannedVacancy] = {}
         self._leaving = 0
         self._has_new_dud = False
 
-    def plan(self) -> Plan:
+    def plan(self) -> FleetPlan:
         for instance, rental in self._books.rentals.items():
             self._review(instance, rental)
         new = self._planner.market.pack(self._demand(), self._supply(), self._planner.kind, self._books, self._now)

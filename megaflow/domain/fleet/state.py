@@ -35,7 +35,7 @@ class Rental(BaseModel):
     """When the cloud takes it back, if it has said so."""
 
 
-class Books(BaseModel):
+class FleetState(BaseModel):
     offset: int = 0
     """The next offset of `instances` to fold."""
     last_token: str = ""

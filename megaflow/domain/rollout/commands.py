@@ -1,6 +1,6 @@
 """The commands that a rollout's host is sent, each with how long it may take."""
 
-from megaflow.domain.rollout.state import Deed, Passage, Rollout
+from megaflow.domain.rollout.state import RolloutState, StageTransition, WorkUnit
 from megaflow.domain.rollout.steps import Action
 from megaflow.infra.sandboxes import PUSH_SECONDS
 from megaflow.infra.scaffolds import scaffold
@@ -22,7 +22,7 @@ BUILD_WAITS = 5
 Timed = tuple[e.Command, float]
 
 
-def wanting(rollout: Rollout) -> e.EnvRequested:
+def wanting(rollout: RolloutState) -> e.EnvRequested:
     """What the scheduler has to know of the sandbox, to find it a host."""
     request, environment = rollout.request, rollout.environment
     program = scaffold(request.agent, request.program) if _is_for_the_agent(rollout) else None
@@ -36,7 +36,7 @@ def wanting(rollout: Rollout) -> e.EnvRequested:
     )
 
 
-def opening(rollout: Rollout) -> Timed:
+def opening(rollout: RolloutState) -> Timed:
     request, number = rollout.request, rollout.sandbox.number
     environment = rollout.environment
     checks = [environment.healthcheck, *(sidecar.healthcheck for sidecar in environment.sidecars)]
@@ -58,7 +58,7 @@ def opening(rollout: Rollout) -> Timed:
     return command, seconds + INSTALL_SECONDS * rollout.is_program
 
 
-def doing(rollout: Rollout, deed: Deed) -> Timed:
+def doing(rollout: RolloutState, deed: WorkUnit) -> Timed:
     request, number = rollout.request, rollout.sandbox.number
     task = request.task.at_stage(deed.stage)
     if isinstance(deed, Action):
@@ -67,7 +67,7 @@ def doing(rollout: Rollout, deed: Deed) -> Timed:
         return e.Execute(sandbox=number, stage=deed.stage, solution=solution, **fields), deed.request.timeout
 
     place = {"sandbox": number, "stage": deed.stage}
-    if isinstance(deed, Passage):
+    if isinstance(deed, StageTransition):
         previous, timeout = request.task.at_stage(deed.stage - 1).verifier, task.environment.build_timeout
         advance = e.Advance(**place, previous=previous, next=task.stages[deed.stage - 1], timeout=timeout)
         return advance, previous.timeout + 2 * timeout
@@ -81,7 +81,7 @@ def doing(rollout: Rollout, deed: Deed) -> Timed:
     return e.Respond(**place, step=deed.step - 1, reply=told, timeout=deed.timeout), deed.timeout
 
 
-def collecting(rollout: Rollout) -> Timed:
+def collecting(rollout: RolloutState) -> Timed:
     """Scores compare with published ones only if a scaffold's own patch is the one that is graded."""
     request, last = rollout.request, rollout.last_word
     command = e.Collect(
@@ -95,7 +95,7 @@ def collecting(rollout: Rollout) -> Timed:
     return command, COLLECT_SECONDS + PUSH_SECONDS * request.task.pushes_image
 
 
-def grading(rollout: Rollout) -> Timed:
+def grading(rollout: RolloutState) -> Timed:
     request, is_control = rollout.stage.request, bool(rollout.suspicion)
     task, suite = request.task, request.task.verifier.suite
     is_hardened = bool(task.repository) and request.grading == "hardened"
@@ -119,6 +119,6 @@ def grading(rollout: Rollout) -> Timed:
     return command, seconds + solving * bool(command.solution)
 
 
-def _is_for_the_agent(rollout: Rollout) -> bool:
+def _is_for_the_agent(rollout: RolloutState) -> bool:
     """Otherwise its sandbox only grades: the agent's work, or nothing, to test a suspicion."""
     return not (rollout.is_at_grader or rollout.suspicion)

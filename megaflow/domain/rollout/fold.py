@@ -8,8 +8,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megaflow.domain.rollout import agents, commands
-from megaflow.domain.rollout.moves import Act, Ask, Move, Stop
-from megaflow.domain.rollout.state import NO_SLOT, Deed, Incident, Passage, Rollout, Sandbox, Stage, Stretch
+from megaflow.domain.rollout.moves import Act, AskModel, Move, Stop
+from megaflow.domain.rollout.state import (
+    NO_SLOT,
+    Incident,
+    ProgramSegment,
+    RolloutState,
+    SandboxState,
+    StageState,
+    StageTransition,
+    WorkUnit,
+)
 from megaflow.domain.rollout.steps import Action, Step, revive, slim, with_new_ids
 from megaflow.infra.sandboxes import MAX_STRETCH
 from megaflow.schemas import events as e
@@ -43,11 +52,11 @@ PROGRAM_SILENCE = 3600.0
 # What the events mean
 
 
-def start(event: Event) -> Rollout | None:
+def start(event: Event) -> RolloutState | None:
     """The rollout that this event starts, if it can start one. The event is still to be applied."""
     data = event.data
     if isinstance(data, e.RolloutAdmitted | e.RolloutCancelled) and data.request:
-        rollout = Rollout(data.request, event.time, agents.is_program(data.request))
+        rollout = RolloutState(data.request, event.time, agents.is_program(data.request))
         begin_from(rollout, data.request.origin.steps if data.request.origin else [])
         if data.request.is_stand_in:
             _fail(rollout, Cause.DEAD_LETTER, "a worker could not fetch its request: all must share one blob store")
@@ -59,13 +68,13 @@ def start(event: Event) -> Rollout | None:
     return None
 
 
-def begin_from(rollout: Rollout, past: list[PastStep]) -> None:
+def begin_from(rollout: RolloutState, past: list[PastStep]) -> None:
     """The sandbox has run none of these steps' actions, so it replays them as it would in a rebuild."""
     rollout.steps = [revive(step, number) for number, step in enumerate(past, 1)]
-    rollout.stages, rollout.deeds, rollout.clock = [Stage(rollout.request)], [], 0
+    rollout.stages, rollout.deeds, rollout.clock = [StageState(rollout.request)], [], 0
     for number, step in enumerate(rollout.steps, 1):
         if step.query:
-            rollout.deeds.append(Stretch(0, number, PROGRAM_SILENCE, number == 1, step.query))
+            rollout.deeds.append(ProgramSegment(0, number, PROGRAM_SILENCE, number == 1, step.query))
             rollout.clock += step.query.seconds
         rollout.deeds += step.actions.values()
         rollout.clock += step.seconds + sum(it.outcome.seconds for it in step.actions.values() if it.outcome)
@@ -76,7 +85,7 @@ def begin_from(rollout: Rollout, past: list[PastStep]) -> None:
     _let_program_run(rollout)
 
 
-def apply(rollout: Rollout, event: Event) -> bool:
+def apply(rollout: RolloutState, event: Event) -> bool:
     """Fold one event in, and say whether it counted."""
     sandbox, is_live = rollout.sandbox, not rollout.ending
     if is_live and isinstance(event.data, e.ModelResponded):  # An answer that comes too late was paid for too.
@@ -90,7 +99,7 @@ def apply(rollout: Rollout, event: Event) -> bool:
     return counted
 
 
-def _apply(rollout: Rollout, event: Event) -> bool:
+def _apply(rollout: RolloutState, event: Event) -> bool:
     match data := event.data:
         case e.RolloutAdmitted() if data.slot > rollout.slot:
             rollout.slot, rollout.is_readmitted = data.slot, rollout.slot != NO_SLOT
@@ -113,12 +122,12 @@ def _apply(rollout: Rollout, event: Event) -> bool:
     return True
 
 
-def _apply_to_agent(rollout: Rollout, data: e.Payload, time: str) -> bool:
+def _apply_to_agent(rollout: RolloutState, data: e.Payload, time: str) -> bool:
     next_step = len(rollout.steps) + 1
     match _next_move(rollout), data:
-        case Ask(), e.ModelRequested(step=step) if step == next_step > rollout.asked:
+        case AskModel(), e.ModelRequested(step=step) if step == next_step > rollout.asked:
             rollout.asked = step
-        case Ask(), e.ModelResponded(step=step, reply=reply, seconds=seconds) if step == next_step:
+        case AskModel(), e.ModelResponded(step=step, reply=reply, seconds=seconds) if step == next_step:
             query = last if isinstance(last := rollout.last_word, Query) else None
             if query:
                 reply = with_new_ids(reply, rollout.call_ids, step)
@@ -128,14 +137,16 @@ def _apply_to_agent(rollout: Rollout, data: e.Payload, time: str) -> bool:
             rollout.clock += seconds
             rollout.cost += reply.usage.cost or 0
             _let_program_run(rollout)
-        case Ask(), e.ModelFailed(step=step, cause=StopReason.CONTEXT_OVERFLOW, detail=detail) if step == next_step:
+        case AskModel(), e.ModelFailed(step=step, cause=StopReason.CONTEXT_OVERFLOW, detail=detail) if (
+            step == next_step
+        ):
             rollout.stage.overflow = detail
             # The run's own limit on replies, or the scaffold's own prompt, may be what does not fit.
             if step == 1 and (rollout.request.sampling.max_tokens or rollout.is_program):
                 _fail(rollout, Cause.MODEL_REJECTED, detail)
-        case Ask(), e.ModelFailed(step=step, cause=StopReason.CALL_REFUSED, detail=detail) if step == next_step:
+        case AskModel(), e.ModelFailed(step=step, cause=StopReason.CALL_REFUSED, detail=detail) if step == next_step:
             rollout.stage.refusal = detail
-        case Ask(), e.ModelFailed(step=step, cause=cause, detail=detail) if step == next_step:
+        case AskModel(), e.ModelFailed(step=step, cause=cause, detail=detail) if step == next_step:
             _fail(rollout, cause, detail)
         case Act() as act, e.ActionRequested() as request if (request.step, request.action) == (act.step, act.action):
             if act.step == next_step:
@@ -148,7 +159,7 @@ def _apply_to_agent(rollout: Rollout, data: e.Payload, time: str) -> bool:
     return True
 
 
-def _apply_to_sandbox(rollout: Rollout, data: e.Payload, time: str) -> bool:
+def _apply_to_sandbox(rollout: RolloutState, data: e.Payload, time: str) -> bool:
     sandbox = rollout.sandbox
     match data, rollout.next_deed:
         case e.EnvPlaced() as placed, _ if sandbox.host is None:
@@ -160,9 +171,9 @@ def _apply_to_sandbox(rollout: Rollout, data: e.Payload, time: str) -> bool:
             _lose(rollout, loss, time)
         case e.ActionExecuted() as done, Action() as action if _answers(action, done):
             _record_action(rollout, action, done, time)
-        case e.ModelRequested() | e.ProgramExited() as done, Stretch() as stretch if _ends(stretch, done):
+        case e.ModelRequested() | e.ProgramExited() as done, ProgramSegment() as stretch if _ends(stretch, done):
             _record_stretch(rollout, stretch, done, time)
-        case e.StageStarted() as started, Passage() as passage if started.stage == passage.stage:
+        case e.StageStarted() as started, StageTransition() as passage if started.stage == passage.stage:
             if _count_as_done(rollout, passage, 0):
                 passage.outcome = started
                 _let_program_run(rollout)
@@ -180,7 +191,7 @@ def _apply_to_sandbox(rollout: Rollout, data: e.Payload, time: str) -> bool:
     return True
 
 
-def _count_as_done(rollout: Rollout, deed: Deed, seconds: float) -> bool:
+def _count_as_done(rollout: RolloutState, deed: WorkUnit, seconds: float) -> bool:
     """Say whether that was for the first time, and not in a rebuild."""
     rollout.sandbox.done += 1
     if deed.outcome is None:
@@ -193,7 +204,7 @@ def _answers(action: Action, done: e.ActionExecuted) -> bool:
     return (done.step, done.action) == (action.request.step, action.request.action)
 
 
-def _record_action(rollout: Rollout, action: Action, executed: e.ActionExecuted, time: str) -> None:
+def _record_action(rollout: RolloutState, action: Action, executed: e.ActionExecuted, time: str) -> None:
     outcome = executed.outcome
     if _count_as_done(rollout, action, outcome.seconds):
         slim(outcome)
@@ -204,11 +215,13 @@ def _record_action(rollout: Rollout, action: Action, executed: e.ActionExecuted,
             _diverge(rollout)
 
 
-def _ends(stretch: Stretch, done: e.ModelRequested | e.ProgramExited) -> bool:
+def _ends(stretch: ProgramSegment, done: e.ModelRequested | e.ProgramExited) -> bool:
     return (done.stage, done.step) == (stretch.stage, stretch.step)
 
 
-def _record_stretch(rollout: Rollout, stretch: Stretch, done: e.ModelRequested | e.ProgramExited, time: str) -> None:
+def _record_stretch(
+    rollout: RolloutState, stretch: ProgramSegment, done: e.ModelRequested | e.ProgramExited, time: str
+) -> None:
     outcome = done.exit if isinstance(done, e.ProgramExited) else done.query
     assert outcome
     if _count_as_done(rollout, stretch, outcome.seconds):
@@ -220,7 +233,7 @@ def _record_stretch(rollout: Rollout, stretch: Stretch, done: e.ModelRequested |
         _diverge(rollout)
 
 
-def _diverge(rollout: Rollout) -> None:
+def _diverge(rollout: RolloutState) -> None:
     if rollout.wrecked:  # A new attempt here would let an agent erase a bad episode.
         _suspect(rollout, StopReason.SANDBOX_WRECKED)
     elif rollout.attempt == MAX_ATTEMPTS:
@@ -236,7 +249,7 @@ def _diverge(rollout: Rollout) -> None:
         _replace_sandbox(rollout)
 
 
-def _lose(rollout: Rollout, loss: e.EnvLost, time: str) -> None:
+def _lose(rollout: RolloutState, loss: e.EnvLost, time: str) -> None:
     rollout.incidents.append(Incident(time, loss))
     rollout.losses.append(loss.cause)
     agent_was_inside = rollout.sandbox.ready and not rollout.suspicion
@@ -252,7 +265,7 @@ def _lose(rollout: Rollout, loss: e.EnvLost, time: str) -> None:
     _replace_sandbox(rollout)
 
 
-def _judge(rollout: Rollout, finished: e.VerifierFinished, reason: str) -> None:
+def _judge(rollout: RolloutState, finished: e.VerifierFinished, reason: str) -> None:
     task, stages = rollout.request.task, rollout.stages
     doubted = rollout.stage.verifier
     if rollout.suspicion and finished.reward is not None and doubted and doubted.withheld is not None:
@@ -274,8 +287,8 @@ def _judge(rollout: Rollout, finished: e.VerifierFinished, reason: str) -> None:
         _suspect(rollout, StopReason.TESTS_WRECKED)
     elif len(stages) <= len(task.stages) and not rollout.suspicion and _may_go_on(rollout.stage, finished):
         request = rollout.request.model_copy(update={"task": task.at_stage(len(stages))})
-        rollout.deeds.append(Passage(len(stages)))
-        stages.append(Stage(request, len(rollout.steps), rollout.clock))
+        rollout.deeds.append(StageTransition(len(stages)))
+        stages.append(StageState(request, len(rollout.steps), rollout.clock))
     else:
         rewards = [(stage.verifier and stage.verifier.reward) or 0 for stage in stages]
         if rollout.suspicion:  # The stages that a wreck skips count as 0, or a wreck would lock in a good mean.
@@ -284,45 +297,45 @@ def _judge(rollout: Rollout, finished: e.VerifierFinished, reason: str) -> None:
         rollout.verdict = e.RolloutGraded(reward=reward, stop_reason=reason)
 
 
-def _may_go_on(stage: Stage, finished: e.VerifierFinished) -> bool:
+def _may_go_on(stage: StageState, finished: e.VerifierFinished) -> bool:
     rewards = finished.rewards or {"reward": finished.reward or 0}
     wanted = stage.request.task.verifier.min_rewards
     return all(name in rewards and rewards[name] >= least for name, least in wanted.items())
 
 
-def _is_to_collect(rollout: Rollout) -> bool:
+def _is_to_collect(rollout: RolloutState) -> bool:
     task = rollout.request.task
     return task.hands_back and len(rollout.stages) > len(task.stages) and not (rollout.work or rollout.suspicion)
 
 
-def _let_program_run(rollout: Rollout) -> None:
+def _let_program_run(rollout: RolloutState) -> None:
     if rollout.is_program and (left := _time_left(rollout)) > 0:
         timeout = left if rollout.stage.request.task.agent_timeout else PROGRAM_SILENCE
         is_first = len(rollout.steps) == rollout.stage.first_step
-        rollout.deeds.append(Stretch(len(rollout.stages) - 1, len(rollout.steps) + 1, timeout, is_first))
+        rollout.deeds.append(ProgramSegment(len(rollout.stages) - 1, len(rollout.steps) + 1, timeout, is_first))
 
 
-def _suspect(rollout: Rollout, reason: StopReason) -> None:
+def _suspect(rollout: RolloutState, reason: StopReason) -> None:
     rollout.suspicion, rollout.losses = reason, []
     _replace_sandbox(rollout)
 
 
-def _replace_sandbox(rollout: Rollout) -> None:
+def _replace_sandbox(rollout: RolloutState) -> None:
     rollout.abandoned.append(rollout.sandbox)
-    rollout.sandbox = Sandbox(rollout.sandbox.number + 1)
+    rollout.sandbox = SandboxState(rollout.sandbox.number + 1)
 
 
-def _fail(rollout: Rollout, cause: str, detail: str) -> None:
+def _fail(rollout: RolloutState, cause: str, detail: str) -> None:
     rollout.verdict = e.RolloutFailed(cause=cause, detail=detail)
 
 
-def stop_reason(rollout: Rollout) -> str:
+def stop_reason(rollout: RolloutState) -> str:
     """Why an agent that is done stopped, whatever its grading came to suspect."""
     move = _next_move(replace(rollout, suspicion=None))
     return move.reason if isinstance(move, Stop) else StopReason.SANDBOX_WRECKED
 
 
-def _next_move(rollout: Rollout) -> Move | None:
+def _next_move(rollout: RolloutState) -> Move | None:
     """What the agent does next, within its limits. None while it waits for its sandbox."""
     request = rollout.request
     if rollout.suspicion:
@@ -336,27 +349,27 @@ def _next_move(rollout: Rollout) -> Move | None:
     if rollout.stage.refusal is not None:
         return Stop(StopReason.CALL_REFUSED)
 
-    move = _wish(rollout)
+    move = _wanted_move(rollout)
     if not isinstance(move, Stop) and _time_left(rollout) <= 0:
         return Stop(StopReason.TIMEOUT)
-    if isinstance(move, Ask) and len(rollout.steps) >= request.max_steps:
+    if isinstance(move, AskModel) and len(rollout.steps) >= request.max_steps:
         return Stop(StopReason.MAX_STEPS)
-    if isinstance(move, Ask) and request.max_cost and rollout.cost >= request.max_cost:
+    if isinstance(move, AskModel) and request.max_cost and rollout.cost >= request.max_cost:
         return Stop(StopReason.MAX_COST)
     return move
 
 
-def _wish(rollout: Rollout) -> Move:
+def _wanted_move(rollout: RolloutState) -> Move:
     if rollout.is_program:
         last = rollout.last_word
-        return Stop(last.stop_reason) if isinstance(last, Exit) else Ask()
+        return Stop(last.stop_reason) if isinstance(last, Exit) else AskModel()
 
     request, before = rollout.stage.request, rollout.stage.first_step
     move = agents.AGENTS[request.agent].move(request, rollout.steps[before:] if before else rollout.steps)
     return replace(move, step=before + move.step) if isinstance(move, Act) and before else move
 
 
-def _time_left(rollout: Rollout) -> float:
+def _time_left(rollout: RolloutState) -> float:
     stage = rollout.stage
     return (stage.request.task.agent_timeout or float("inf")) - (rollout.clock - stage.clock)
 
@@ -370,7 +383,7 @@ class Send(NamedTuple):
     host: str | None = None
 
 
-class Plan(NamedTuple):
+class RolloutPlan(NamedTuple):
     sends: list[Send]
     ask: e.ModelRequested | None = None
     """The model call that should be under way."""
@@ -380,14 +393,14 @@ class Plan(NamedTuple):
     """The `waited` at which to decide again, and to send again what is still unanswered."""
 
 
-def decide(rollout: Rollout, waited: float, host_absence: Cause | None) -> Plan:
+def decide(rollout: RolloutState, waited: float, host_absence: Cause | None) -> RolloutPlan:
     """`waited` is the time since an event last counted, and `host_absence` says if the sandbox's host is gone."""
     if rollout.ending:
-        return Plan(_closes([*rollout.abandoned, rollout.sandbox]), finish=True)
+        return RolloutPlan(_closes([*rollout.abandoned, rollout.sandbox]), finish=True)
 
     resend = max(FIRST_RESEND, 2 * waited)
     if rollout.verdict:
-        return Plan([Send(ROLLOUTS, rollout.verdict)], deadline=resend)
+        return RolloutPlan([Send(ROLLOUTS, rollout.verdict)], deadline=resend)
 
     move = _next_move(rollout)
     sends, deadline = _tend_sandbox(rollout, move, waited, host_absence)
@@ -395,16 +408,16 @@ def decide(rollout: Rollout, waited: float, host_absence: Cause | None) -> Plan:
 
     ask = None
     has_begun = rollout.sandbox.ready or rollout.steps or rollout.asked
-    if has_begun and isinstance(move, Ask):
+    if has_begun and isinstance(move, AskModel):
         ask = e.ModelRequested(attempt=rollout.attempt, step=len(rollout.steps) + 1)
         sends += [Send(ROLLOUTS, ask)] if rollout.asked < ask.step else []
     elif has_begun and isinstance(move, Act):
         sends.append(Send(ROLLOUTS, _request_action(rollout, move)))
-    return Plan(sends, ask, deadline=min(deadline, resend))
+    return RolloutPlan(sends, ask, deadline=min(deadline, resend))
 
 
 def _tend_sandbox(
-    rollout: Rollout, move: Move | None, waited: float, absence: Cause | None
+    rollout: RolloutState, move: Move | None, waited: float, absence: Cause | None
 ) -> tuple[list[Send], float]:
     sandbox = rollout.sandbox
     if sandbox.host is None:
@@ -421,7 +434,7 @@ def _tend_sandbox(
     return [Send(HOSTS, command, sandbox.host)] if command else [], timeout + GRACE
 
 
-def _next_command(rollout: Rollout, move: Move | None) -> tuple[e.Command | None, float]:
+def _next_command(rollout: RolloutState, move: Move | None) -> tuple[e.Command | None, float]:
     """What the host is to do, and how long that may take."""
     if not rollout.sandbox.ready:
         return commands.opening(rollout)
@@ -436,7 +449,7 @@ def _next_command(rollout: Rollout, move: Move | None) -> tuple[e.Command | None
     return command, MAX_STRETCH * seconds  # On a busy host, a time-out leaves out the waits for a CPU.
 
 
-def _request_action(rollout: Rollout, act: Act) -> e.ActionRequested:
+def _request_action(rollout: RolloutState, act: Act) -> e.ActionRequested:
     return e.ActionRequested(
         attempt=rollout.attempt,
         step=act.step,
@@ -453,5 +466,5 @@ def _backoff(losses: list[str]) -> float:
     return 0 if faults <= 1 else min(2.0 ** (faults - 1), 30)
 
 
-def _closes(sandboxes: list[Sandbox]) -> list[Send]:
+def _closes(sandboxes: list[SandboxState]) -> list[Send]:
     return [Send(HOSTS, e.Close(sandbox=sandbox.number), sandbox.host) for sandbox in sandboxes if sandbox.host]

@@ -10,7 +10,7 @@ from megaflow.schemas.rollouts import Request, StopReason
 
 
 @dataclass(frozen=True)
-class Ask:
+class AskModel:
     """Ask the model for the next step."""
 
 
@@ -28,7 +28,7 @@ class Stop:
     reason: str
 
 
-Move = Ask | Act | Stop
+Move = AskModel | Act | Stop
 
 
 class Exchange(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megaflow.domain.rollout import agents
-from megaflow.domain.rollout.state import Rollout
+from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.models import Prompt, Reply, Sampling
 from megaflow.schemas.programs import Mark, Query
@@ -12,7 +12,7 @@ from megaflow.schemas.programs import Mark, Query
 Json = dict[str, Any]
 
 
-class Question(NamedTuple):
+class StepPrompt(NamedTuple):
     prompt: Prompt
     asked: Sampling = Sampling()
     follows: int | None = None
@@ -21,7 +21,7 @@ class Question(NamedTuple):
     """How many of its messages those are."""
 
 
-def question(rollout: Rollout) -> Question:
+def question(rollout: RolloutState) -> StepPrompt:
     asked = _of_agent(rollout)
     own = (step.reply for step in rollout.steps if step.reply and step.model in (None, rollout.request.model))
     if signed := [reply for reply in own if reply.has_provider_fields]:
@@ -47,7 +47,7 @@ def _with_provider_fields(prompt: Prompt, replies: list[Reply]) -> Prompt:
     return prompt.model_copy(update={"messages": list(map(restored, prompt.messages))})
 
 
-def _of_agent(rollout: Rollout) -> Question:
+def _of_agent(rollout: RolloutState) -> StepPrompt:
     if isinstance(query := rollout.last_word, Query):
         return program_question(rollout.steps, query, rollout.request.token_in)
 
@@ -55,16 +55,16 @@ def _of_agent(rollout: Rollout) -> Question:
     prompt = agents.AGENTS[stage.request.agent].prompt(stage.request, rollout.steps[stage.first_step :])
     for count in range(len(prompt.messages), 0, -1):
         if prompt.messages[count - 1]["role"] == "assistant":
-            return Question(prompt, follows=len(rollout.steps), followed=count)
-    return Question(prompt)
+            return StepPrompt(prompt, follows=len(rollout.steps), followed=count)
+    return StepPrompt(prompt)
 
 
-def program_question(steps: Sequence[Step], query: Query, token_in: bool) -> Question:
+def program_question(steps: Sequence[Step], query: Query, token_in: bool) -> StepPrompt:
     asked = _of_program(steps, query)
     return asked._replace(prompt=_as_text(asked.prompt)) if token_in else asked
 
 
-def _of_program(steps: Sequence[Step], query: Query) -> Question:
+def _of_program(steps: Sequence[Step], query: Query) -> StepPrompt:
     """Earlier messages are the recorded ones, even if a rebuild showed the program other outputs."""
     line = [query]
     while line[-1].parent and (parent := steps[line[-1].parent - 1].query):
@@ -80,8 +80,8 @@ def _of_program(steps: Sequence[Step], query: Query) -> Question:
     prompt = Prompt.model_construct(messages=messages, tools=tools, options=options)
 
     if query.parent and query.tools is None and _goes_on(query, line[1], steps[query.parent - 1].reply):
-        return Question(prompt, query.asked, query.parent, query.kept + 1)
-    return Question(prompt, query.asked)
+        return StepPrompt(prompt, query.asked, query.parent, query.kept + 1)
+    return StepPrompt(prompt, query.asked)
 
 
 def _as_text(prompt: Prompt) -> Prompt:

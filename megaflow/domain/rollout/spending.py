@@ -3,12 +3,12 @@
 from collections import defaultdict
 from datetime import datetime
 
-from megaflow.domain.rollout.state import Rollout, Sandbox
+from megaflow.domain.rollout.state import RolloutState, SandboxState
 from megaflow.schemas.rollouts import Spent, Stay, total
 
 
-def spent_by(rollout: Rollout) -> Spent:
-    by_instance: defaultdict[str, list[Sandbox]] = defaultdict(list)
+def spent_by(rollout: RolloutState) -> Spent:
+    by_instance: defaultdict[str, list[SandboxState]] = defaultdict(list)
     for sandbox in _placed(rollout):
         if sandbox.instance:
             by_instance[sandbox.instance].append(sandbox)
@@ -21,25 +21,25 @@ def spent_by(rollout: Rollout) -> Spent:
     )
 
 
-def charge(rollout: Rollout) -> float:
+def charge(rollout: RolloutState) -> float:
     """What its slot owes its queue: all that has a price, and nothing if an earlier slot has answered for it."""
     costs = [*rollout.paid.values(), *map(_cost, _placed(rollout))]
     return 0 if rollout.is_readmitted else max(0, round(sum(filter(None, costs)), 9))
 
 
-def _placed(rollout: Rollout) -> list[Sandbox]:
+def _placed(rollout: RolloutState) -> list[SandboxState]:
     return [sandbox for sandbox in [*rollout.abandoned, rollout.sandbox] if sandbox.host]
 
 
-def _stay(sandboxes: list[Sandbox]) -> Stay:
+def _stay(sandboxes: list[SandboxState]) -> Stay:
     return Stay(seconds=round(sum(map(_seconds, sandboxes)), 6), cost=total(map(_cost, sandboxes)))
 
 
-def _cost(sandbox: Sandbox) -> float | None:
+def _cost(sandbox: SandboxState) -> float | None:
     return None if sandbox.price is None else sandbox.price * _seconds(sandbox) / 3600
 
 
-def _seconds(sandbox: Sandbox) -> float:
+def _seconds(sandbox: SandboxState) -> float:
     """Its two times come from different machines' clocks, and another client's event may have none."""
     try:
         return max(0, (datetime.fromisoformat(sandbox.until) - datetime.fromisoformat(sandbox.since)).total_seconds())

@@ -15,7 +15,7 @@ Ending = e.RolloutGraded | e.RolloutFailed | e.RolloutCancelled
 
 
 @dataclass(slots=True)
-class Stretch:
+class ProgramSegment:
     """A program's run from its start, or from an answer, to its next call or its exit."""
 
     stage: int
@@ -27,19 +27,19 @@ class Stretch:
 
 
 @dataclass(slots=True)
-class Passage:
+class StageTransition:
     """From one stage to the next."""
 
     stage: int
     outcome: e.StageStarted | None = None
 
 
-Deed = Action | Stretch | Passage
+WorkUnit = Action | ProgramSegment | StageTransition
 """Something done in a sandbox, which a rebuild has to do again."""
 
 
 @dataclass(slots=True)
-class Sandbox:
+class SandboxState:
     number: int
     host: str | None = None
     ready: bool = False
@@ -60,7 +60,7 @@ class Incident(NamedTuple):
 
 
 @dataclass(slots=True)
-class Stage:
+class StageState:
     request: Request
     """With this stage's instruction, verifier and solution as its task's."""
     first_step: int = 0
@@ -75,7 +75,7 @@ class Stage:
 
 
 @dataclass(slots=True)
-class Rollout:
+class RolloutState:
     request: Request
     started: str
     is_program: bool = False
@@ -83,10 +83,10 @@ class Rollout:
     is_readmitted: bool = False
     """It was asked for again, and given another slot, between the freeing of its first and its closing."""
     attempt: int = 1
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[StageState] = field(default_factory=list)
     """Those that have begun."""
     steps: list[Step] = field(default_factory=list)
-    deeds: list[Deed] = field(default_factory=list)
+    deeds: list[WorkUnit] = field(default_factory=list)
     clock: float = 0
     """The time that the agent's own model calls and actions took. Queues, back-offs and rebuilds are not in it."""
     cost: float = 0
@@ -98,8 +98,8 @@ class Rollout:
     asked: int = 0
     """The last step for which the log shows that the model was asked."""
     work: Work | None = None
-    sandbox: Sandbox = field(default_factory=lambda: Sandbox(1))
-    abandoned: list[Sandbox] = field(default_factory=list)
+    sandbox: SandboxState = field(default_factory=lambda: SandboxState(1))
+    abandoned: list[SandboxState] = field(default_factory=list)
     opened: e.EnvReady | None = None
     """What its first sandbox reported."""
     losses: list[str] = field(default_factory=list)
@@ -121,7 +121,7 @@ class Rollout:
         return self.request.rollout_id
 
     @property
-    def stage(self) -> Stage:
+    def stage(self) -> StageState:
         return self.stages[-1]
 
     @property
@@ -142,17 +142,19 @@ class Rollout:
         return task.grader.model_copy(update={"network": True}) if is_online else task.grader
 
     @property
-    def next_deed(self) -> Deed | None:
+    def next_deed(self) -> WorkUnit | None:
         """What the sandbox has yet to do, for the first time or again."""
         deeds = [] if self.is_at_grader else self.deeds
         if self.suspicion:
-            deeds = [deed for deed in deeds if isinstance(deed, Passage)]
+            deeds = [deed for deed in deeds if isinstance(deed, StageTransition)]
         return deeds[self.sandbox.done] if self.sandbox.done < len(deeds) else None
 
     @property
     def is_touched(self) -> bool:
         """Whether the agent has had a chance to change anything."""
-        has_acted = any(isinstance(it, Action) or (isinstance(it, Stretch) and not it.is_first) for it in self.deeds)
+        has_acted = any(
+            isinstance(it, Action) or (isinstance(it, ProgramSegment) and not it.is_first) for it in self.deeds
+        )
         return has_acted or bool(self.request.origin and self.request.origin.work)
 
     def has_submitted(self, stop_reason: str) -> bool:
@@ -165,4 +167,4 @@ class Rollout:
     def last_word(self) -> Query | Exit | None:
         """A program's exit, or its call that has no answer."""
         last = self.deeds[-1] if self.deeds else None
-        return last.outcome if isinstance(last, Stretch) and last.step > len(self.steps) else None
+        return last.outcome if isinstance(last, ProgramSegment) and last.step > len(self.steps) else None

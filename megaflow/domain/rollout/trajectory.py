@@ -6,9 +6,9 @@ from typing import Any
 
 from megaflow.domain.rollout.moves import Exchange
 from megaflow.domain.rollout.spending import spent_by
-from megaflow.domain.rollout.state import Incident, Rollout
+from megaflow.domain.rollout.state import Incident, RolloutState
 from megaflow.domain.rollout.steps import Step, calls_of
-from megaflow.domain.rollout.transcripts import Told, of_built_in, of_program
+from megaflow.domain.rollout.transcripts import InputMessage, of_built_in, of_program
 from megaflow.domain.tokens.sequences import merges
 from megaflow.schemas import events as e
 from megaflow.schemas import trajectories as atif
@@ -21,12 +21,12 @@ AGENT_VERSION = "1"
 """Raised when a built-in agent's prompt, tool or observations change."""
 
 
-def result_of(rollout: Rollout, location: str, trajectory: bytes) -> e.TrajectoryStored:
+def result_of(rollout: RolloutState, location: str, trajectory: bytes) -> e.TrajectoryStored:
     sha256 = hashlib.sha256(trajectory).hexdigest()
     return e.TrajectoryStored(**_summary(rollout), trajectory=location, trajectory_sha256=sha256)
 
 
-def trajectory_of(rollout: Rollout, told_by: str | None = None) -> atif.Trajectory:
+def trajectory_of(rollout: RolloutState, told_by: str | None = None) -> atif.Trajectory:
     """`told_by` names a built-in agent to describe the steps, in the place of the rollout's own."""
     request = rollout.request
     is_program = rollout.is_program and not told_by
@@ -34,7 +34,7 @@ def trajectory_of(rollout: Rollout, told_by: str | None = None) -> atif.Trajecto
 
     origin, turns, steps = request.origin, [], 0
     for number, entry in enumerate(entries, 1):
-        if isinstance(entry, Told):
+        if isinstance(entry, InputMessage):
             time = None if steps else rollout.started or None
             turns.append(atif.Turn(step_id=number, timestamp=time, source=entry.role, message=entry.text))
         else:
@@ -80,7 +80,7 @@ def trajectory_of(rollout: Rollout, told_by: str | None = None) -> atif.Trajecto
     )
 
 
-def _summary(rollout: Rollout) -> dict[str, Any]:
+def _summary(rollout: RolloutState) -> dict[str, Any]:
     ending, work = rollout.ending, rollout.work or Work()
     graded = ending if isinstance(ending, e.RolloutGraded) else None
     failed = ending if isinstance(ending, e.RolloutFailed) else None
@@ -105,7 +105,7 @@ def _summary(rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def _sampled(rollout: Rollout) -> dict[str, Any]:
+def _sampled(rollout: RolloutState) -> dict[str, Any]:
     request = rollout.request
     calls = calls_of(rollout.steps, request.model)
     copied = request.origin.forked if request.origin else 0
@@ -118,7 +118,7 @@ def _sampled(rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def _cost(rollout: Rollout) -> float | None:
+def _cost(rollout: RolloutState) -> float | None:
     is_priced = any(step.reply and step.reply.usage.cost is not None for step in rollout.steps)
     return round(rollout.cost, 9) if is_priced else None
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.moves import Exchange
 from megaflow.domain.rollout.prompts import Json, text_of
-from megaflow.domain.rollout.state import Rollout, Stretch
+from megaflow.domain.rollout.state import ProgramSegment, RolloutState
 from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.models import ToolCall
 from megaflow.schemas.programs import Query
@@ -16,44 +16,44 @@ from megaflow.schemas.programs import Query
 _object = TypeAdapter(Json)
 
 
-class Told(NamedTuple):
+class InputMessage(NamedTuple):
     """A system's or a user's message."""
 
     role: str
     text: str
 
 
-class Did(NamedTuple):
+class AgentTurn(NamedTuple):
     step: Step
     exchanges: list[Exchange]
 
 
 class Transcript(NamedTuple):
-    entries: list[Told | Did]
+    entries: list[InputMessage | AgentTurn]
     tools: list[Json]
 
 
-def of_built_in(rollout: Rollout, name: str) -> Transcript:
+def of_built_in(rollout: RolloutState, name: str) -> Transcript:
     agent = agents.AGENTS.get(name) or agents.AGENTS["nop"]
-    entries: list[Told | Did] = []
+    entries: list[InputMessage | AgentTurn] = []
     ends = [stage.first_step for stage in rollout.stages[1:]] + [len(rollout.steps)]
     for stage, end in zip(rollout.stages, ends, strict=True):
-        entries += [Told(it["role"], it["content"]) for it in agent.prompt(stage.request, []).messages]
-        entries += [Did(step, agent.exchanges(step)) for step in rollout.steps[stage.first_step : end]]
+        entries += [InputMessage(it["role"], it["content"]) for it in agent.prompt(stage.request, []).messages]
+        entries += [AgentTurn(step, agent.exchanges(step)) for step in rollout.steps[stage.first_step : end]]
     return Transcript(entries, agent.prompt(rollout.request, []).tools)
 
 
-def of_program(rollout: Rollout) -> Transcript:
+def of_program(rollout: RolloutState) -> Transcript:
     """A tool's result is seen only in a later call, so one that ended the program has none."""
-    entries: list[Told | Did] = []
+    entries: list[InputMessage | AgentTurn] = []
     tools: dict[str, Json] = {}
-    seen: set[Told] = set()
+    seen: set[InputMessage] = set()
     unanswered: dict[str, tuple[list[Exchange], int]] = {}
     for query, step in _calls(rollout):
         tools |= {tool["function"]["name"]: tool for tool in query.tools or ()}
         news = max((count for count, it in enumerate(query.messages, 1) if it["role"] == "assistant"), default=0)
         for index, message in enumerate(query.messages):
-            told = Told(message["role"], text_of(message))
+            told = InputMessage(message["role"], text_of(message))
             if told.role == "tool" and index >= news and (call := unanswered.pop(message["tool_call_id"], None)):
                 exchanges, place = call
                 exchanges[place] = exchanges[place]._replace(observation=told.text)
@@ -63,14 +63,14 @@ def of_program(rollout: Rollout) -> Transcript:
         if step and step.reply:
             exchanges = [_exchange(call) for call in step.reply.tool_calls]
             unanswered |= {exchange.id: (exchanges, place) for place, exchange in enumerate(exchanges)}
-            entries.append(Did(step, exchanges))
-    return Transcript(entries or [Told("user", rollout.request.task.instruction)], list(tools.values()))
+            entries.append(AgentTurn(step, exchanges))
+    return Transcript(entries or [InputMessage("user", rollout.request.task.instruction)], list(tools.values()))
 
 
-def _calls(rollout: Rollout) -> Iterator[tuple[Query, Step | None]]:
+def _calls(rollout: RolloutState) -> Iterator[tuple[Query, Step | None]]:
     """A call that a limit left unanswered still holds the last observations."""
     for deed in rollout.deeds:
-        if isinstance(deed, Stretch) and isinstance(query := deed.outcome, Query):
+        if isinstance(deed, ProgramSegment) and isinstance(query := deed.outcome, Query):
             step = rollout.steps[deed.step - 1] if deed.step <= len(rollout.steps) else None
             yield query, step if step and step.query is query else None
 

@@ -12,7 +12,7 @@ def family_of(image: str) -> str:
     return _TASK_NUMBER.sub("", image.partition("@")[0].removesuffix(":latest"))
 
 
-class Stocks:
+class ImageLocality:
     def __init__(self) -> None:
         self._images: dict[str, Mapping[str, Sequence[str]]] = {}
         self._holders: dict[str, set[str]] = {}

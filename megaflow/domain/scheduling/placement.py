@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Entry, Ledger, Slot
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
@@ -62,13 +62,13 @@ def vacancies(ledger: Ledger, hosts: Mapping[str, e.Heartbeat]) -> dict[str, Vac
 def place(
     ledger: Ledger,
     hosts: Mapping[str, e.Heartbeat],
-    stocks: Stocks | None = None,
+    stocks: ImageLocality | None = None,
     warm: Mapping[str, str] | None = None,
 ) -> list[Entry]:
     """`warm` names the host that was asked to open a rollout's first sandbox ahead."""
     if not (ledger.unplaced and hosts):
         return []
-    board = Board(ledger, hosts, stocks or Stocks(), warm or {})
+    board = HostTable(ledger, hosts, stocks or ImageLocality(), warm or {})
     entries: list[Entry] = []
     for rollout, slot, wanted in waiting(ledger):
         if vacancy := board.choose(rollout, slot, wanted):
@@ -86,11 +86,11 @@ def _share(wanted: e.EnvRequested, host: e.Heartbeat) -> float:
     return max(wanted.size.share_of(host.room) if host.room else 0, 1 / host.capacity)
 
 
-class Board:
+class HostTable:
     """The hosts' room during one round of placing, in which it only shrinks."""
 
     def __init__(
-        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: Stocks, warm: Mapping[str, str]
+        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: ImageLocality, warm: Mapping[str, str]
     ) -> None:
         self._ledger, self._stocks, self._warm = ledger, stocks, warm
         self._all = vacancies(ledger, hosts)

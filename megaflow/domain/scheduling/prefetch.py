@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import suits
 from megaflow.schemas import events as e
@@ -22,7 +22,7 @@ class Prefetcher:
         self._asked: OrderedDict[str, str] = OrderedDict()
 
     def choose(
-        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: Stocks, waiting: Iterable[Request]
+        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: ImageLocality, waiting: Iterable[Request]
     ) -> list[tuple[str, e.Prefetch]]:
         """One host for each of the next images that no host has."""
         chosen = []

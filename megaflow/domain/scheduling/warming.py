@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import Vacancy, suits, vacancies
 from megaflow.schemas import events as e
@@ -42,7 +42,12 @@ class Warmer:
         self._hints: dict[str, Hint] = {}
 
     def choose(
-        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: Stocks, coming: Iterable[Request], now: float
+        self,
+        ledger: Ledger,
+        hosts: Mapping[str, e.Heartbeat],
+        stocks: ImageLocality,
+        coming: Iterable[Request],
+        now: float,
     ) -> list[Warming]:
         """`coming` is the few at the head of each queue."""
         requests = {request.rollout_id: request for request in coming if _may_be_warmed(request)}
@@ -68,7 +73,7 @@ class Warmer:
                 warmings += [] if slot and slot.host == hint.host else [hint.warming(0)]
         return warmings
 
-    def _assign(self, requests: list[Request], able: list[Vacancy], ledger: Ledger, stocks: Stocks) -> None:
+    def _assign(self, requests: list[Request], able: list[Vacancy], ledger: Ledger, stocks: ImageLocality) -> None:
         for request in requests:
             environment = request.task.environment
             kind = "docker" if environment.needs_image or request.task.pushes_image else request.sandbox

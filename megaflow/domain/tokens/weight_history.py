@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from megaflow.bus.stream import Delivery, Letter, Stream
+from megaflow.bus.stream import Delivery, OutgoingEvent, Stream
 from megaflow.schemas import events as e
 from megaflow.schemas.topics import CONTROL
 from megaflow.schemas.weights import Weights
 
 
 @dataclass
-class Lineage:
+class WeightHistory:
     live: e.WeightsLive | None = None
     """No replica may serve anything older. It holds all that must outlast the topic's compaction."""
     pending: dict[int, e.WeightsUpdated] = field(default_factory=dict)
@@ -75,12 +75,12 @@ class Lineage:
         return bool(back)
 
 
-class Lineages(defaultdict[str, Lineage]):
+class WeightHistories(defaultdict[str, WeightHistory]):
     """By model."""
 
     def __init__(self, stream: Stream, overhear: Callable[[Delivery], None] = lambda _: None) -> None:
         """`overhear` is handed every record, so that a process reads `control` once."""
-        super().__init__(Lineage)
+        super().__init__(WeightHistory)
         self.changed = asyncio.Event()
         self.position = 0
         self._stream = stream
@@ -115,7 +115,7 @@ class Lineages(defaultdict[str, Lineage]):
 News = e.WeightsUpdated | e.WeightsLoaded | e.WeightsLive | e.WeightsFailed | e.WeightsRevoked
 
 
-def letter_of(stream: Stream, data: News, replica: str = "") -> Letter:
+def letter_of(stream: Stream, data: News, replica: str = "") -> OutgoingEvent:
     """The key is what compaction keeps one of."""
     return stream.letter(CONTROL, data.model, data, key="/".join(filter(None, [data.type, data.model, replica])))
 

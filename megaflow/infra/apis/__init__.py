@@ -15,7 +15,7 @@ STATUSES: dict[Cause | StopReason, int] = {
 }
 
 
-class Ask(NamedTuple):
+class ClientRequest(NamedTuple):
     """A client's request."""
 
     model: str
@@ -25,7 +25,7 @@ class Ask(NamedTuple):
     streams_usage: bool = True
 
 
-class Refusal(MegaFlowError):
+class BadRequest(MegaFlowError):
     """The request is itself at fault, so no model is asked."""
 
     def __init__(self, status: int, detail: str) -> None:
@@ -33,19 +33,19 @@ class Refusal(MegaFlowError):
         self.status = status
 
 
-Problem = Refusal | ModelError
+Problem = BadRequest | ModelError
 
 
 class Api(Protocol):
     keep_alive: bytes
     """A frame that clients skip, even before the first real one."""
 
-    def read(self, body: bytes, headers: Mapping[str, str]) -> Ask:
-        """Raise `Refusal`, naming the wrong field. Headers are looked up in lower case."""
+    def read(self, body: bytes, headers: Mapping[str, str]) -> ClientRequest:
+        """Raise `BadRequest`, naming the wrong field. Headers are looked up in lower case."""
 
-    def response(self, ask: Ask, reply: Reply) -> bytes: ...
+    def response(self, ask: ClientRequest, reply: Reply) -> bytes: ...
 
-    def frames(self, ask: Ask, reply: Reply) -> list[bytes]:
+    def frames(self, ask: ClientRequest, reply: Reply) -> list[bytes]:
         """The whole stream, as server-sent events."""
 
     def error(self, problem: Problem) -> bytes:
@@ -56,7 +56,7 @@ class Api(Protocol):
 
 
 def status_of(problem: Problem) -> int:
-    if isinstance(problem, Refusal):
+    if isinstance(problem, BadRequest):
         return problem.status
     return 429 if problem.is_busy else STATUSES.get(problem.cause, 400)
 

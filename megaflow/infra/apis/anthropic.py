@@ -8,9 +8,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, with_config
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from megaflow.infra.apis import Ask, Problem, Refusal, is_overflow, message_of, status_of
+from megaflow.infra.apis import BadRequest, ClientRequest, Problem, is_overflow, message_of, status_of
 from megaflow.infra.apis.blocks import Part, Turn, blocks_of, marker, messages_of
-from megaflow.infra.apis.wire import Json, Request, frame, given, parse, provenance, text_or
+from megaflow.infra.apis.wire import ApiRequest, Json, frame, given, parse, provenance, text_or
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
 
 OVERFLOW = "prompt is too long: it does not fit this model's context window"
@@ -50,7 +50,7 @@ def _checked(tool: Json) -> Json:
     return given(tool)
 
 
-class MessagesRequest(Request):
+class MessagesRequest(ApiRequest):
     model_config = ConfigDict(extra="allow")
 
     messages: list[Turn] = Field(min_length=1)
@@ -63,10 +63,10 @@ class MessagesRequest(Request):
 class AnthropicApi:
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
-    def read(self, body: bytes, headers: Mapping[str, str]) -> Ask:
+    def read(self, body: bytes, headers: Mapping[str, str]) -> ClientRequest:
         request = parse(body, MessagesRequest)
         if request.max_tokens is None:
-            raise Refusal(400, "max_tokens: Field required")
+            raise BadRequest(400, "max_tokens: Field required")
 
         asked = Sampling(
             temperature=request.temperature,
@@ -75,7 +75,7 @@ class AnthropicApi:
             extra_body=given({"top_k": request.top_k}),
         )
         betas = headers.get("anthropic-beta", "").replace(",", " ").split()
-        return Ask(request.model, _prompt(request, betas), asked, bool(request.stream))
+        return ClientRequest(request.model, _prompt(request, betas), asked, bool(request.stream))
 
     def count_tokens(self, body: bytes) -> bytes:
         """An estimate from the prompt's size, with no tokenizer."""
@@ -85,10 +85,10 @@ class AnthropicApi:
         size = len(to_json([prompt.messages, prompt.tools])) - len(to_json(images))
         return to_json({"input_tokens": size // BYTES_PER_TOKEN + IMAGE_TOKENS * len(images)})
 
-    def response(self, ask: Ask, reply: Reply) -> bytes:
+    def response(self, ask: ClientRequest, reply: Reply) -> bytes:
         return to_json(_message(ask, reply) | provenance(reply))
 
-    def frames(self, ask: Ask, reply: Reply) -> list[bytes]:
+    def frames(self, ask: ClientRequest, reply: Reply) -> list[bytes]:
         message = _message(ask, reply)
         usage = message["usage"] | {"output_tokens": 0}
         opening: Json = message | {"content": [], "stop_reason": None, "usage": usage}
@@ -137,14 +137,14 @@ def _choice(choice: ToolChoice | None) -> Json:
     if choice is None:
         return {}
     if choice.type == "tool" and not choice.name:
-        raise Refusal(400, "tool_choice.name: Field required")
+        raise BadRequest(400, "tool_choice.name: Field required")
     return {
         "tool_choice": TOOL_CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}},
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
     }
 
 
-def _message(ask: Ask, reply: Reply) -> Json:
+def _message(ask: ClientRequest, reply: Reply) -> Json:
     return {
         "id": f"msg_{uuid4().hex}",
         "type": "message",

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Discriminator, Tag, with_config
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from megaflow.infra.apis import Refusal
+from megaflow.infra.apis import BadRequest
 from megaflow.infra.apis.wire import Json, given, load, text_or
 from megaflow.schemas.models import Reply, ToolCall
 
@@ -168,7 +168,7 @@ def _unwrapped(block: Json) -> Json:
     if block["type"] == "thinking" or not block["data"].startswith(FOREIGN):
         return block
     if (inner := _object(block["data"].removeprefix(FOREIGN))) is None:
-        raise Refusal(400, "messages: the data of a redacted_thinking block has been changed")
+        raise BadRequest(400, "messages: the data of a redacted_thinking block has been changed")
     return inner
 
 

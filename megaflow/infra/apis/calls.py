@@ -2,7 +2,7 @@
 
 from pydantic_core import to_json
 
-from megaflow.infra.apis import Problem, Refusal
+from megaflow.infra.apis import BadRequest, Problem
 from megaflow.infra.engines import ModelError
 from megaflow.schemas.base import Data
 from megaflow.schemas.models import Answer, Reply
@@ -12,32 +12,34 @@ KEEP_ALIVE = b"\n"
 """JSON may start with any white space."""
 
 
-class Failure(Data):
+class CallFailure(Data):
     cause: Cause | StopReason
     detail: str
     retry_after: float = 0
     is_busy: bool = False
 
 
-class Outcome(Data):
+class CallOutcome(Data):
     """The body alone says how a call went, because the status goes out with the first keep-alive."""
 
     reply: Reply | None = None
     seconds: float = 0
     stalled: float = 0
-    error: Failure | None = None
+    error: CallFailure | None = None
 
 
 def write_error(problem: Problem) -> bytes:
-    if isinstance(problem, Refusal):
+    if isinstance(problem, BadRequest):
         problem = ModelError(Cause.MODEL_UNAUTHORIZED if problem.status == 401 else Cause.MODEL_REJECTED, str(problem))
-    error = Failure(cause=problem.cause, detail=str(problem), retry_after=problem.retry_after, is_busy=problem.is_busy)
+    error = CallFailure(
+        cause=problem.cause, detail=str(problem), retry_after=problem.retry_after, is_busy=problem.is_busy
+    )
     return to_json({"error": error})
 
 
 def read_answer(body: bytes | bytearray) -> Answer:
     """Raise the `ModelError` that it holds, or `ValueError` if it is not a gateway's whole answer."""
-    outcome = Outcome.model_validate_json(body)
+    outcome = CallOutcome.model_validate_json(body)
     if error := outcome.error:
         raise ModelError(error.cause, error.detail, error.retry_after, error.is_busy)
     if outcome.reply is None:

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from megaflow.infra.apis import Ask, Problem, is_overflow, message_of, status_of
-from megaflow.infra.apis.wire import Json, MaxTokens, Request, frame, given, parse, provenance, text_or
+from megaflow.infra.apis import ClientRequest, Problem, is_overflow, message_of, status_of
+from megaflow.infra.apis.wire import ApiRequest, Json, MaxTokens, frame, given, parse, provenance, text_or
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
 
 OVERFLOW = "This model's maximum context length is exceeded. Please reduce the length of the messages."
@@ -99,7 +99,7 @@ def _tidied(sent: Json) -> Json:
     return message
 
 
-class ChatRequest(Request):
+class ChatRequest(ApiRequest):
     """Fields that are not named here, at any level, are dropped."""
 
     messages: list[Annotated[Message, AfterValidator(_tidied)]] = Field(min_length=1)
@@ -122,16 +122,16 @@ class ChatRequest(Request):
 class OpenAIApi:
     keep_alive = b": keep-alive\n\n"
 
-    def read(self, body: bytes, headers: Mapping[str, str]) -> Ask:
+    def read(self, body: bytes, headers: Mapping[str, str]) -> ClientRequest:
         request = parse(body, ChatRequest)
         streams_usage = bool(request.stream_options and request.stream_options.get("include_usage"))
-        return Ask(request.model, _prompt(request), _asked(request), bool(request.stream), streams_usage)
+        return ClientRequest(request.model, _prompt(request), _asked(request), bool(request.stream), streams_usage)
 
-    def response(self, ask: Ask, reply: Reply) -> bytes:
+    def response(self, ask: ClientRequest, reply: Reply) -> bytes:
         choices = _choices("message", _message(reply), _finish_reason(reply))
         return to_json(_head(ask, "chat.completion") | choices | {"usage": _usage(reply.usage)} | provenance(reply))
 
-    def frames(self, ask: Ask, reply: Reply) -> list[bytes]:
+    def frames(self, ask: ClientRequest, reply: Reply) -> list[bytes]:
         message = _message(reply)
         opening = {"role": message.pop("role"), "content": "" if reply.content else None}
         calls = [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.pop("tool_calls", ()))]
@@ -174,7 +174,7 @@ def _asked(request: ChatRequest) -> Sampling:
     )
 
 
-def _head(ask: Ask, kind: str) -> Json:
+def _head(ask: ClientRequest, kind: str) -> Json:
     return {"id": f"chatcmpl-{uuid4().hex}", "object": kind, "created": int(time.time()), "model": ask.model}
 
 

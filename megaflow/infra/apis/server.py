@@ -12,7 +12,7 @@ import structlog
 from aiohttp import web
 from pydantic_core import to_json
 
-from megaflow.infra.apis import Api, Problem, Refusal, calls, status_of
+from megaflow.infra.apis import Api, BadRequest, Problem, calls, status_of
 from megaflow.infra.apis.anthropic import AnthropicApi
 from megaflow.infra.apis.openai import OpenAIApi
 from megaflow.infra.apis.wire import parse
@@ -83,9 +83,11 @@ def _guarded(token: str, handler: Handler, write_error: Callable[[Problem], byte
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             if not _has_token(request, token.encode(errors="surrogateescape")):
-                raise Refusal(401, "the gateway's token is wrong or missing: send it as a bearer token or as x-api-key")
+                raise BadRequest(
+                    401, "the gateway's token is wrong or missing: send it as a bearer token or as x-api-key"
+                )
             return await handler(request)
-        except (Refusal, ModelError) as problem:
+        except (BadRequest, ModelError) as problem:
             response = _json(write_error(problem), status_of(problem))
             if isinstance(problem, ModelError) and problem.retry_after:
                 response.headers["Retry-After"] = str(math.ceil(problem.retry_after))
@@ -158,8 +160,8 @@ async def _body(request: web.Request, limit: int) -> bytes:
             chunks.append(chunk)
             size += len(chunk)
     except web.RequestPayloadError:
-        raise Refusal(400, "the body is not in the encoding that its headers name") from None
-    raise Refusal(413, f"the request is larger than {limit >> 20} MiB")
+        raise BadRequest(400, "the body is not in the encoding that its headers name") from None
+    raise BadRequest(413, f"the request is larger than {limit >> 20} MiB")
 
 
 async def _answer(models: Models, call: Call) -> Answer:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
 from pydantic_core import core_schema, from_json, to_json
 
-from megaflow.infra.apis import Refusal
+from megaflow.infra.apis import BadRequest
 from megaflow.schemas.errors import explain
 from megaflow.schemas.models import Reply
 
@@ -15,7 +15,7 @@ MaxTokens = Annotated[int, Field(ge=1, le=10**9)]
 Shape = TypeVar("Shape", bound=BaseModel)
 
 
-class Request(BaseModel):
+class ApiRequest(BaseModel):
     """The fields that both makers' requests have."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -41,13 +41,13 @@ def parse(body: bytes, shape: type[Shape]) -> Shape:
     try:
         fields = load(body)
     except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+        raise BadRequest(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise Refusal(400, "the body must be a JSON object")
+        raise BadRequest(400, "the body must be a JSON object")
     try:
         return shape.model_validate(fields)
     except ValidationError as error:
-        raise Refusal(400, explain(error)[:1000]) from None
+        raise BadRequest(400, explain(error)[:1000]) from None
 
 
 def load(text: bytes | str) -> Any:

@@ -28,7 +28,7 @@ NETWORK_FAULT = re.compile(r"timed out|Connection (refused|reset|aborted)|ProxyE
 Answer = dict[str, Any]
 
 
-class Refusal(Exception):
+class ApiRefusal(Exception):
     """The caller knows what its code means, and raises one of our errors in its place."""
 
     def __init__(self, action: str, status: int, code: str, message: object) -> None:
@@ -87,7 +87,7 @@ class Sdk:
             body = await loop.run_in_executor(self._threads, self._client.do_action_with_exception, request)
             return dict(json.loads(body))
         except ServerException as error:
-            raise Refusal(action, error.http_status, str(error.error_code), error.message) from None
+            raise ApiRefusal(action, error.http_status, str(error.error_code), error.message) from None
         except (ClientException, ValueError, TypeError) as error:
             cause = found[0] if (found := NETWORK_FAULT.search(str(error))) else "nothing that can be read"
             raise Outage(f"{action} got no answer from {endpoint} ({cause})") from None
@@ -124,8 +124,8 @@ async def _ask(
         if answer.keys() >= set(wanted):
             return [answer[name] for name in wanted]
         # ACR refuses inside a 200.
-        raise Refusal(action[2], 200, str(answer.get("Code")), answer.get("Message", f"it gave no {wanted[0]}"))
-    except Refusal as refusal:
+        raise ApiRefusal(action[2], 200, str(answer.get("Code")), answer.get("Message", f"it gave no {wanted[0]}"))
+    except ApiRefusal as refusal:
         kind = Outage if refusal.is_throttling or refusal.is_failure else BadInput
         raise kind(f"{', '.join(query.values())}: {refusal}") from None
 

@@ -14,7 +14,7 @@ from typing import Literal, Self, TypeVar
 import structlog
 
 from megaflow.infra.clouds import OutOfStock, Throttled
-from megaflow.infra.clouds.alibaba import Answer, Refusal, Sdk
+from megaflow.infra.clouds.alibaba import Answer, ApiRefusal, Sdk
 from megaflow.schemas.alibaba_settings import AlibabaSettings
 from megaflow.schemas.errors import BadInput, MegaFlowError, Outage
 from megaflow.schemas.machines import Instance, Offer, Order
@@ -218,7 +218,7 @@ class EcsCloud:
             getattr(request, f"set_{name}")(value)
         try:
             return await self._sdk.send(request, self._alibaba.endpoint)
-        except Refusal as refusal:
+        except ApiRefusal as refusal:
             if refusal.code.startswith(foreseen) and refusal.code != CONFLICT:
                 raise Foreseen(refusal.code) from None
             raise _error(refusal, is_launch=action == "RunInstances") from None
@@ -235,12 +235,12 @@ class EcsCloud:
         try:
             answer = await self._sdk.call("Cms", "2019-01-01", "PutCustomMetric", query, endpoint)
             if (code := str(answer.get("Code"))) != "200":  # CloudMonitor also refuses inside a 200
-                raise Refusal("PutCustomMetric", int(code) if code.isdigit() else 400, code, answer.get("Message"))
-        except Refusal as refusal:
+                raise ApiRefusal("PutCustomMetric", int(code) if code.isdigit() else 400, code, answer.get("Message"))
+        except ApiRefusal as refusal:
             raise _error(refusal) from None
 
 
-def _error(refusal: Refusal, is_launch: bool = False) -> MegaFlowError:
+def _error(refusal: ApiRefusal, is_launch: bool = False) -> MegaFlowError:
     if refusal.is_throttling:
         return Throttled(str(refusal))
     if refusal.is_failure or refusal.code.startswith(PASSING):

@@ -26,7 +26,7 @@ HOST = (sys.executable, "-m", "megaflow", "worker", "host")
 WATCH_INTERVAL = 0.25
 
 
-class Record(Data):
+class InstanceRecord(Data):
     order: Order
     created: float
     docker_host: str | None
@@ -92,13 +92,13 @@ class LocalCloud:
         wanted = set(instances)
         return [record for record in self._records.iterdir() if record.name in wanted]
 
-    def _existing(self) -> list[tuple[Instance, Record]]:
+    def _existing(self) -> list[tuple[Instance, InstanceRecord]]:
         found = []
         for path in sorted(self._records.iterdir()):
             release_at, is_kept = local_instance.release_time(path), _is_kept(path)
             if release_at > time.time():
                 with suppress(FileNotFoundError):
-                    it = Record.model_validate_json(path.read_bytes())
+                    it = InstanceRecord.model_validate_json(path.read_bytes())
                     order = it.order
                     instance = Instance(
                         path.name, order.token, order.offer, order.mode, "running", it.created, release_at
@@ -122,7 +122,7 @@ class LocalCloud:
                     if self._docker_hosts and not free:
                         break
                     docker_host = free.pop(0) if free else None
-                    self._start(instance, Record(order=order, created=time.time(), docker_host=docker_host))
+                    self._start(instance, InstanceRecord(order=order, created=time.time(), docker_host=docker_host))
                 ids.append(instance)
             if not ids:
                 raise OutOfStock("each of fleet.docker_hosts has an instance")
@@ -139,7 +139,7 @@ class LocalCloud:
         taken = {record.docker_host for _, record in self._existing()}
         return [engine for engine in engines if engine not in taken]
 
-    def _start(self, instance: str, record: Record) -> None:
+    def _start(self, instance: str, record: InstanceRecord) -> None:
         variables = {**os.environ, **self._variables(record.order), "MEGAFLOW_HOST__INSTANCE": instance}
         if record.docker_host:
             variables["DOCKER_HOST"] = record.docker_host

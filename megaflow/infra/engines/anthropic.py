@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from megaflow.infra.engines import ModelError, Unreachable
 from megaflow.infra.engines.finish_reasons import finish_reason
-from megaflow.infra.engines.http_client import Link, events, parse
+from megaflow.infra.engines.http_client import HttpClient, events, parse
 from megaflow.infra.engines.prompts import Json, options_of, parts_of, pick, signed_thinking, stops_of, translating
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.rollouts import StopReason
@@ -114,7 +114,7 @@ class Draft:
 
 
 class AnthropicEngine:
-    def __init__(self, link: Link, model: str) -> None:
+    def __init__(self, link: HttpClient, model: str) -> None:
         self._link = link
         self._model = model
         self._url = f"{link.root}/v1/messages"

@@ -23,7 +23,7 @@ MAX_ERROR_BYTES = 20_000
 Shape = TypeVar("Shape", bound=BaseModel)
 
 
-class Link:
+class HttpClient:
     def __init__(self, session: aiohttp.ClientSession, base_url: str, key: str = "") -> None:
         self.base_url = base_url
         self.root = base_url.removesuffix("/v1")

@@ -43,12 +43,12 @@ VLLM_PARSERS = {
 """For tool calls and for reasoning, by a mark in the chat template, since a checkpoint's name tells nothing."""
 
 
-class Command(NamedTuple):
+class LaunchCommand(NamedTuple):
     arguments: list[str]
     variables: dict[str, str]
 
 
-def command(kind: str, model: str, host: str, port: int, key: str | None, arguments: list[str]) -> Command:
+def command(kind: str, model: str, host: str, port: int, key: str | None, arguments: list[str]) -> LaunchCommand:
     """`arguments` come last, where both servers let a flag win."""
     if not find_spec(kind):
         remedy = to_install(kind) if kind == "vllm" else f"pip install '{kind}'"
@@ -56,11 +56,11 @@ def command(kind: str, model: str, host: str, port: int, key: str | None, argume
     address = [f"--host={host}", f"--port={port}"]
     if kind == "sglang":
         flags = [f"--model-path={model}", *SGLANG_FLAGS, *address, *arguments]
-        return Command([sys.executable, "-c", START_SGLANG, *flags], {"MEGAFLOW_SGLANG_KEY": key or ""})
+        return LaunchCommand([sys.executable, "-c", START_SGLANG, *flags], {"MEGAFLOW_SGLANG_KEY": key or ""})
 
     server = ["vllm.entrypoints.launchers.api_server.entry", f"--model={model}", *VLLM_FLAGS, *_parsers(model)]
     variables = {"VLLM_SERVER_DEV_MODE": "1"} | ({"VLLM_API_KEY": key} if key else {})
-    return Command([sys.executable, "-m", *server, *address, *arguments], variables)
+    return LaunchCommand([sys.executable, "-m", *server, *address, *arguments], variables)
 
 
 def _parsers(model: str) -> list[str]:

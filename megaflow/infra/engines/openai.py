@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from megaflow.infra.engines import ModelError
 from megaflow.infra.engines.finish_reasons import finish_reason, known_reason
-from megaflow.infra.engines.http_client import Link, Shape, parse
+from megaflow.infra.engines.http_client import HttpClient, Shape, parse
 from megaflow.infra.engines.prompts import Json, options_of, parts_of, pick, signed_thinking
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.rollouts import Cause
@@ -76,7 +76,7 @@ class Failure(BaseModel):
 
 
 class OpenAIEngine:
-    def __init__(self, link: Link, model: str) -> None:
+    def __init__(self, link: HttpClient, model: str) -> None:
         self._link = link
         self._model = model
 
@@ -91,7 +91,7 @@ class OpenAIEngine:
             return Reply(finish_reason="malformed_call", usage=Usage(prompt_tokens=0, completion_tokens=0))
 
 
-async def complete(link: Link, url: str, body: Json, shape: type[Shape]) -> Shape:
+async def complete(link: HttpClient, url: str, body: Json, shape: type[Shape]) -> Shape:
     content = await link.post(url, body)
     if b'"error"' in content:  # Which spares most answers a second parse.
         answer = parse(content, Failure)

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from megaflow.infra.engines import Unreachable
 from megaflow.infra.engines.finish_reasons import finish_reason
-from megaflow.infra.engines.http_client import Link, events, parse
+from megaflow.infra.engines.http_client import HttpClient, events, parse
 from megaflow.infra.engines.prompts import Json, encrypted_reasoning, options_of, parts_of, pick, stops_of, translating
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 
@@ -65,7 +65,7 @@ class Event(Failure):
 
 
 class ResponsesEngine:
-    def __init__(self, link: Link, model: str) -> None:
+    def __init__(self, link: HttpClient, model: str) -> None:
         self._link = link
         self._model = model
         self._url = f"{link.base_url}/responses"

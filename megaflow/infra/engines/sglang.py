@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
-from megaflow.infra.engines.http_client import Link, parse
+from megaflow.infra.engines.http_client import HttpClient, parse
 from megaflow.infra.engines.openai import Choice, Completion, body_of, complete, reply_of
 from megaflow.infra.engines.prompts import Json, pick
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
@@ -89,7 +89,7 @@ class Outcome(BaseModel):
 
 
 class SglangEngine:
-    def __init__(self, link: Link, model: str) -> None:
+    def __init__(self, link: HttpClient, model: str) -> None:
         self._link = link
         self._model = model
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import AliasPath, BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
-from megaflow.infra.engines.http_client import Link, parse
+from megaflow.infra.engines.http_client import HttpClient, parse
 from megaflow.infra.engines.openai import Choice, Completion, Message, body_of, complete, reply_of
 from megaflow.infra.tensors import add_tied_head
 from megaflow.schemas.errors import BadInput
@@ -93,7 +93,7 @@ class Setup(NamedTuple):
 
 
 class TransformersEngine:
-    def __init__(self, link: Link, model: str) -> None:
+    def __init__(self, link: HttpClient, model: str) -> None:
         self._link = link
         self._model = model
         self._setup: Setup | None = None

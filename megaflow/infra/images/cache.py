@@ -12,7 +12,7 @@ import structlog
 from docker.errors import APIError, NotFound
 
 from megaflow.infra.docker_api import cause
-from megaflow.infra.images.cache_index import Entry, Record, disk_of, folder_for, short
+from megaflow.infra.images.cache_index import CachedImage, CacheIndex, disk_of, folder_for, short
 from megaflow.infra.images.eviction import Held, victims, weight
 from megaflow.infra.images.layers import layer_ids, measure
 from megaflow.infra.images.names import as_tag, repository_of
@@ -24,7 +24,7 @@ STOCK_IMAGES = 200
 STOCK_LAYERS = 24
 
 
-class Shelf:
+class ImageCache:
     """Every method blocks."""
 
     def __init__(self, engine: dict[str, Any], budget_mb: int | None) -> None:
@@ -46,7 +46,7 @@ class Shelf:
         with self.record.exclusively("writing"):
             known = self.record.get(image)
             is_known = known and known.copy_id == copy_id
-            entry = known if known and is_known else Entry(copy_id=copy_id, layers=measure(client, found))
+            entry = known if known and is_known else CachedImage(copy_id=copy_id, layers=measure(client, found))
             news = {
                 "is_ours": entry.is_ours or is_new,
                 "tags": entry.tags | ({as_tag(tag)} if tag else set()),
@@ -80,12 +80,12 @@ class Shelf:
                 del entries[image]
             self._take_stock(entries)
 
-    def _take_stock(self, entries: dict[str, Entry]) -> None:
+    def _take_stock(self, entries: dict[str, CachedImage]) -> None:
         latest_first = sorted(entries, key=self.record.last_use, reverse=True)
         keyed = [(key, entries[image]) for image in latest_first for key in sorted(entries[image].keys)]
         self.stock = {key: list(entry.layers)[:STOCK_LAYERS] for key, entry in reversed(keyed[:STOCK_IMAGES])}
 
-    def _trim(self, client: Any, entries: dict[str, Entry], listed: dict[str, dict[str, Any]]) -> list[str]:
+    def _trim(self, client: Any, entries: dict[str, CachedImage], listed: dict[str, dict[str, Any]]) -> list[str]:
         ours = {image: entry for image, entry in entries.items() if _is_ours(entry, listed[image])}
         taken = weight(entry.layers for entry in ours.values())
         budget = self._budget(taken)
@@ -122,13 +122,13 @@ class Shelf:
         self._layer_ids = {image: layers or [] for image, layers in known.items()}
         return {layer for layers in self._layer_ids.values() for layer in layers}
 
-    def _held(self, image: str, entry: Entry, listed: dict[str, Any], is_busy: bool) -> Held:
+    def _held(self, image: str, entry: CachedImage, listed: dict[str, Any], is_busy: bool) -> Held:
         with self.record.seizing(image) as is_seized:
             is_busy = is_busy or not is_seized
         is_awaited = time.time() - (entry.prefetched or 0) < AWAITED_SECONDS
         return Held(entry.layers, self.record.last_use(image), short(listed.get("ParentId") or ""), is_busy, is_awaited)
 
-    def _evict(self, client: Any, image: str, entry: Entry) -> bool:
+    def _evict(self, client: Any, image: str, entry: CachedImage) -> bool:
         with self.record.seizing(image) as is_seized:
             if not is_seized:
                 return False
@@ -146,12 +146,12 @@ class Shelf:
         return True
 
 
-def _open_record(folder: Path) -> Record:
+def _open_record(folder: Path) -> CacheIndex:
     try:
-        return Record(folder)
+        return CacheIndex(folder)
     except OSError as error:
         log.warning("the record of images lasts only for this process: set XDG_CACHE_HOME", cause=str(error))
-        return Record(Path(tempfile.mkdtemp(prefix="megaflow-images-")))
+        return CacheIndex(Path(tempfile.mkdtemp(prefix="megaflow-images-")))
 
 
 def _inspect(client: Any, image: str) -> dict[str, Any] | None:
@@ -165,7 +165,7 @@ def _copy_id(found: dict[str, Any]) -> str:
     return str(((found.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir", ""))
 
 
-def _is_ours(entry: Entry, image: dict[str, Any]) -> bool:
+def _is_ours(entry: CachedImage, image: dict[str, Any]) -> bool:
     tags = {as_tag(tag) for tag in image.get("RepoTags") or [] if tag != "<none>:<none>"}
     sources = {repository_of(name) for name in image.get("RepoDigests") or [] if name != "<none>@<none>"}
     return entry.is_ours and tags <= entry.tags and sources <= set(map(repository_of, entry.tags))

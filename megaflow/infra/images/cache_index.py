@@ -15,7 +15,7 @@ from megaflow.infra.images.layers import Layers
 from megaflow.schemas.rollouts import digest
 
 
-class Entry(BaseModel):
+class CachedImage(BaseModel):
     copy_id: str
     """It changes when the image is removed and fetched again, perhaps by the user."""
     layers: Layers
@@ -60,7 +60,7 @@ class Lease:
         os.utime(self._file.fileno(), ns=(time.time_ns(),) * 2)
 
 
-class Record:
+class CacheIndex:
     """Each image has an entry, and a lock file whose time is that of its last use. Every method blocks."""
 
     def __init__(self, folder: Path) -> None:
@@ -74,17 +74,17 @@ class Record:
         with self._locked(job, fcntl.LOCK_EX):
             yield
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, CachedImage]:
         found = {path.stem: self.get(path.stem) for path in self._folder.glob("*.json")}
         return {image: entry for image, entry in found.items() if entry}
 
-    def get(self, image: str) -> Entry | None:
+    def get(self, image: str) -> CachedImage | None:
         """An image whose entry is damaged is taken for the user's."""
         with suppress(FileNotFoundError, ValidationError):
-            return Entry.model_validate_json((self._folder / f"{image}.json").read_bytes())
+            return CachedImage.model_validate_json((self._folder / f"{image}.json").read_bytes())
         return None
 
-    def put(self, image: str, entry: Entry) -> None:
+    def put(self, image: str, entry: CachedImage) -> None:
         draft = self._folder / "draft"
         draft.write_text(entry.model_dump_json())
         draft.replace(self._folder / f"{image}.json")

@@ -18,10 +18,10 @@ from docker.errors import NotFound
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.images import base_images
 from megaflow.infra.images.build_lock import OpenBlobs, claiming
-from megaflow.infra.images.cache import Shelf
+from megaflow.infra.images.cache import ImageCache
 from megaflow.infra.images.cache_index import Lease, short
 from megaflow.infra.images.names import pinned
-from megaflow.infra.images.pull_queue import Ticket, Turns
+from megaflow.infra.images.pull_queue import PullQueue, PullTicket
 from megaflow.infra.images.transfers import Transfer, Transfers
 from megaflow.infra.sandboxes import ImageUnavailable, Pack
 from megaflow.infra.spool import Content, reader
@@ -39,7 +39,7 @@ _BASE = re.compile(r"Status: Downloaded newer image for (\S+)")
 
 
 @dataclass(frozen=True)
-class Image:
+class LocalImage:
     id: str
     name: str
     """With its digest, or else the id."""
@@ -48,13 +48,13 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Dock:
+class FetchContext:
     """What the fetches of one host share."""
 
     api: DockerApi
-    shelf: Shelf
+    shelf: ImageCache
     transfers: Transfers
-    turns: Turns
+    turns: PullQueue
     has_bridge: bool
     architecture: str
     build_repository: str | None
@@ -70,8 +70,8 @@ class Dock:
 
 
 class Fetch:
-    def __init__(self, dock: Dock, key: str, timeout: float) -> None:
-        self.ticket = Ticket()
+    def __init__(self, dock: FetchContext, key: str, timeout: float) -> None:
+        self.ticket = PullTicket()
         self.has_brought = False
         self._dock, self._key, self._timeout = dock, key, timeout
         self._leases: list[Lease] = []
@@ -82,13 +82,13 @@ class Fetch:
         while self._leases:
             self._leases.pop().close()
 
-    async def pull(self, source: str) -> Image:
+    async def pull(self, source: str) -> LocalImage:
         if image := await self._find(self._key, source):
             return image
         await self._pull(source)
         return await self._require(source)
 
-    async def build(self, context: Files, pack: Pack) -> Image:
+    async def build(self, context: Files, pack: Pack) -> LocalImage:
         dock = self._dock
         name = f"{self._key.partition(':')[2]}-{dock.architecture}"
         shared = dock.build_repository and f"{dock.build_repository}:{name}"
@@ -116,7 +116,7 @@ class Fetch:
         transfer = Transfer(f"pull {source}", request, resolve_repository_name(source)[0], self._timeout, tries)
         await self._dock.transfers.run(transfer, self._turn)
 
-    async def _build(self, tar: Content) -> Image:
+    async def _build(self, tar: Content) -> LocalImage:
         bases = await asyncio.to_thread(base_images.named_in, tar)
         for base in bases:
             await self._get_base(base)
@@ -148,14 +148,14 @@ class Fetch:
         progress = await self._dock.transfers.run(transfer, self._turn)
         return replace(await self._require(self._key), build_log=progress.log)
 
-    async def _pull_shared(self, shared: str) -> Image | None:
+    async def _pull_shared(self, shared: str) -> LocalImage | None:
         try:
             await self._pull(shared, SHARING_TRIES)
         except ImageUnavailable as error:
             log.debug("the build repository does not give the image", cause=str(error))
         return await self._if_current(await self._find(shared))
 
-    async def _if_current(self, image: Image | None) -> Image | None:
+    async def _if_current(self, image: LocalImage | None) -> LocalImage | None:
         """None if one of the images that it was built on has changed under its name."""
         if not image or (then := base_images.recorded(image.config)) is None:
             return None
@@ -181,7 +181,7 @@ class Fetch:
             except ImageUnavailable as error:
                 log.warning("a base image could not be checked for changes", cause=str(error))
 
-    async def _share(self, image: Image, shared: str) -> None:
+    async def _share(self, image: LocalImage, shared: str) -> None:
         repository, tag = shared.rsplit(":", 1)
 
         def request(client: Any) -> Iterator[dict[str, Any]]:
@@ -223,12 +223,12 @@ class Fetch:
         self._leases.append(self._dock.shelf.record.lease(short(image)))
         return dict(client.inspect_image(image))  # It may have been evicted just before the lease.
 
-    async def _find(self, *names: str) -> Image | None:
-        def find(client: Any, held_as: str) -> Image:
+    async def _find(self, *names: str) -> LocalImage | None:
+        def find(client: Any, held_as: str) -> LocalImage:
             found = self._hold(client, held_as)
             self._dock.shelf.note(client, found, self._key, tag=None, is_new=False)
             with_digest = pinned(self._key, found.get("RepoDigests") or [], held_as)
-            return Image(found["Id"], with_digest or found["Id"], found.get("Config") or {})
+            return LocalImage(found["Id"], with_digest or found["Id"], found.get("Config") or {})
 
         for name in dict.fromkeys(names):
             with suppress(NotFound):
@@ -238,7 +238,7 @@ class Fetch:
                 return image
         return None
 
-    async def _require(self, name: str) -> Image:
+    async def _require(self, name: str) -> LocalImage:
         if image := await self._find(name):
             return image
         raise ImageUnavailable(f"the image {name} was removed as soon as it came")

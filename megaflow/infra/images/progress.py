@@ -17,7 +17,7 @@ LOG_CHARACTERS = 16_000
 _LOG_LINES = 12
 
 
-class Progress:
+class TransferProgress:
     """Reads in one thread, and can be ended from another."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from docker.utils import parse_repository_tag
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.images.cache_index import short
-from megaflow.infra.images.fetch import Dock, Fetch, Image
+from megaflow.infra.images.fetch import Fetch, FetchContext, LocalImage
 from megaflow.infra.images.names import mirrored
 from megaflow.infra.images.snapshots import snapshot
 from megaflow.infra.images.transfers import UNREACHABLE_TRIES, Transfer
@@ -27,14 +27,14 @@ TIDY_SECONDS = 60
 @dataclass(eq=False)
 class _Loan:
     fetch: Fetch
-    task: asyncio.Task[Image]
+    task: asyncio.Task[LocalImage]
     borrowers: int = 0
 
 
 class Images:
     """Remembers only what is under way. The engine is the cache, so a failure or a pruned image is fetched again."""
 
-    def __init__(self, dock: Dock, mirrors: Mapping[str, str]) -> None:
+    def __init__(self, dock: FetchContext, mirrors: Mapping[str, str]) -> None:
         self._dock, self._mirrors = dock, mirrors
         self._under_way: dict[str, _Loan] = {}
         self._is_untidy = asyncio.Event()
@@ -50,7 +50,9 @@ class Images:
         return self._dock.shelf.is_full
 
     @asynccontextmanager
-    async def borrow(self, wanted: str | Files, pack: Pack, timeout: float, *, is_needed: bool) -> AsyncIterator[Image]:
+    async def borrow(
+        self, wanted: str | Files, pack: Pack, timeout: float, *, is_needed: bool
+    ) -> AsyncIterator[LocalImage]:
         """`wanted` is an image's name or a Dockerfile's context. No process evicts the image meanwhile."""
         if isinstance(wanted, str):
             loan = self._join(wanted, timeout, lambda fetch: fetch.pull(mirrored(wanted, self._mirrors)))
@@ -65,7 +67,7 @@ class Images:
             loan.borrowers -= 1
             self._end_if_unwanted(loan)
 
-    async def push(self, container: str, origin: Image, name: str) -> str:
+    async def push(self, container: str, origin: LocalImage, name: str) -> str:
         """Push a container's files with the settings of `origin`, and return the name with its digest."""
         repository, tag = parse_repository_tag(name)
 
@@ -96,8 +98,8 @@ class Images:
         if self.is_full or self._has_grown:
             await self._dock.tidy()
 
-    def _join(self, key: str, timeout: float, get: Callable[[Fetch], Awaitable[Image]]) -> _Loan:
-        def forget(task: asyncio.Task[Image]) -> None:
+    def _join(self, key: str, timeout: float, get: Callable[[Fetch], Awaitable[LocalImage]]) -> _Loan:
+        def forget(task: asyncio.Task[LocalImage]) -> None:
             if self._under_way.get(key) is loan:
                 del self._under_way[key]
             if not task.cancelled():
@@ -111,7 +113,7 @@ class Images:
         loan.task.add_done_callback(forget)
         return loan
 
-    async def _get(self, key: str, fetch: Fetch, get: Callable[[Fetch], Awaitable[Image]]) -> Image:
+    async def _get(self, key: str, fetch: Fetch, get: Callable[[Fetch], Awaitable[LocalImage]]) -> LocalImage:
         async with _as_sandbox_errors(f"get the image {key}"):
             image = await get(fetch)
             is_awaited = not fetch.ticket.is_needed

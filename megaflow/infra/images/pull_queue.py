@@ -7,25 +7,25 @@ from dataclasses import dataclass
 
 
 @dataclass(eq=False)
-class Ticket:
+class PullTicket:
     is_needed: bool = False
     """A sandbox waits for it. Otherwise it is a prefetch."""
 
 
-class Turns:
+class PullQueue:
     """First come, first served, but prefetches go last and leave half of the places free."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._waiting: dict[Ticket, asyncio.Event] = {}
-        self._running: set[Ticket] = set()
+        self._waiting: dict[PullTicket, asyncio.Event] = {}
+        self._running: set[PullTicket] = set()
 
-    def promote(self, ticket: Ticket) -> None:
+    def promote(self, ticket: PullTicket) -> None:
         ticket.is_needed = True
         self._admit()
 
     @asynccontextmanager
-    async def take(self, ticket: Ticket) -> AsyncIterator[None]:
+    async def take(self, ticket: PullTicket) -> AsyncIterator[None]:
         admitted = self._waiting[ticket] = asyncio.Event()
         try:
             self._admit()

@@ -17,7 +17,7 @@ from docker.auth import AuthConfig
 
 from megaflow.infra.docker_api import DockerApi, in_own_thread
 from megaflow.infra.images.logins import Login, Logins
-from megaflow.infra.images.progress import EngineRequest, Progress
+from megaflow.infra.images.progress import EngineRequest, TransferProgress
 from megaflow.infra.sandboxes import ImageUnavailable
 from megaflow.schemas.errors import BadInput, Outage
 
@@ -69,11 +69,11 @@ class Transfers:
 
     async def run(
         self, transfer: Transfer, turn: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
-    ) -> Progress:
+    ) -> TransferProgress:
         """Each try is made within `turn`, so one that pauses holds up no other."""
         left, has_renewed = transfer.timeout, False
         for tries in itertools.count(1):
-            progress = Progress()
+            progress = TransferProgress()
             logins: list[Login] = []
             async with turn():
                 started = time.monotonic()
@@ -96,7 +96,9 @@ class Transfers:
             error += " (here-documents need BuildKit, which is not supported)"
         raise ImageUnavailable(f"cannot {transfer.purpose}: {error}{progress.last_lines()}", progress.log)
 
-    async def _try(self, transfer: Transfer, progress: Progress, logins: list[Login], left: float) -> tuple[str, float]:
+    async def _try(
+        self, transfer: Transfer, progress: TransferProgress, logins: list[Login], left: float
+    ) -> tuple[str, float]:
         """Return the error, if any, and how many tries it deserves. `logins` gets those that were used."""
 
         def request(client: docker.APIClient) -> Iterable[dict[str, Any]]:

@@ -15,7 +15,7 @@ from docker.errors import APIError, NotFound
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
-from megaflow.infra.sandboxes.supervisor import Channel
+from megaflow.infra.sandboxes.supervisor import OutputChannel
 from megaflow.infra.spool import Content, reader
 
 log = structlog.get_logger()
@@ -92,12 +92,12 @@ class Execution:
     def unsent(self) -> int:
         return self._writer.transport.get_write_buffer_size()
 
-    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
+    async def read(self) -> AsyncGenerator[tuple[OutputChannel, bytes], None]:
         while True:
             channel, size = _FRAME.unpack(await self._reader.readexactly(_FRAME.size))
-            if channel not in (Channel.SHELL, Channel.CONTROL):  # An error message from the engine.
+            if channel not in (OutputChannel.SHELL, OutputChannel.CONTROL):  # An error message from the engine.
                 return
-            yield Channel(channel), await self._reader.readexactly(size)
+            yield OutputChannel(channel), await self._reader.readexactly(size)
 
     async def remove(self) -> None:
         self._writer.transport.abort()
@@ -124,7 +124,7 @@ class AttachedContainer(Container):
     def unsent(self) -> int:
         return self._first.unsent if self._first else 0
 
-    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
+    async def read(self) -> AsyncGenerator[tuple[OutputChannel, bytes], None]:
         await asyncio.wait([self._starting])
         if self._first and not self._starting.exception():
             async for frame in self._first.read():

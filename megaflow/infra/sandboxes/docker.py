@@ -12,16 +12,16 @@ import structlog
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.images.build_lock import OpenBlobs
-from megaflow.infra.images.cache import Shelf
+from megaflow.infra.images.cache import ImageCache
 from megaflow.infra.images.cache_index import disk_of
-from megaflow.infra.images.fetch import Dock, Image
+from megaflow.infra.images.fetch import FetchContext, LocalImage
 from megaflow.infra.images.logins import Logins
 from megaflow.infra.images.provider import Images
-from megaflow.infra.images.pull_queue import Turns
+from megaflow.infra.images.pull_queue import PullQueue
 from megaflow.infra.images.transfers import Transfers
 from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, SandboxLost, helper_image
 from megaflow.infra.sandboxes.container import SandboxContainer, remove_container
-from megaflow.infra.sandboxes.docker_sandbox import RESOLV_CONF, DockerSandbox, Engine
+from megaflow.infra.sandboxes.docker_sandbox import RESOLV_CONF, DockerContext, DockerSandbox
 from megaflow.infra.sandboxes.firewall import CLOSED, Firewall, find_program
 from megaflow.infra.sandboxes.helper import Helper
 from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox
@@ -80,7 +80,7 @@ class DockerRuntime:
         self._cpus = 1
         self._api: DockerApi
         self._images: Images
-        self._engine: Engine
+        self._engine: DockerContext
         self._disk_reader: asyncio.Task[None]
 
     async def __aenter__(self) -> Self:
@@ -93,11 +93,11 @@ class DockerRuntime:
             log.warning("this Docker engine cannot enforce some limits", missing=missing)
         self.version = f"Docker {info['ServerVersion']}"
         self._cpus = info["NCPU"] if info.get("CpuCfsQuota") else 0
-        dock = Dock(
+        dock = FetchContext(
             self._api,
-            await asyncio.to_thread(Shelf, info, self._settings.disk_budget_mb),
+            await asyncio.to_thread(ImageCache, info, self._settings.disk_budget_mb),
             Transfers(self._api, self._logins),
-            Turns(self._settings.concurrent_pulls),
+            PullQueue(self._settings.concurrent_pulls),
             has_bridge=any(network["Name"] == "bridge" for network in networks),
             architecture=info["Architecture"],
             build_repository=self._settings.build_repository,
@@ -108,7 +108,7 @@ class DockerRuntime:
         helper = Helper(self._api, self._helper_image, labels)
         disk = Disk(disk_of(info), shows_growth=info["Driver"] == "overlay2")
         self._disk_reader = asyncio.create_task(disk.keep_reading())
-        self._engine = Engine(self._images, helper, info["Architecture"], info["NCPU"], disk, self._sandboxes)
+        self._engine = DockerContext(self._images, helper, info["Architecture"], info["NCPU"], disk, self._sandboxes)
         self._no_network = self._why_no_network(has_bridge=dock.has_bridge)
         # With no bridge the default network is loopback alone, and a container starts on it in half the time.
         self._is_default_safe = not (self._no_network and dock.has_bridge)
@@ -135,7 +135,7 @@ class DockerRuntime:
         return sandbox
 
     async def _start(
-        self, environment: Environment, images: list[Image], pack: Pack, mounts: Mounts | None
+        self, environment: Environment, images: list[LocalImage], pack: Pack, mounts: Mounts | None
     ) -> DockerSandbox:
         image, *beside = images
         own_workdir = image.config.get("WorkingDir") or "/"
@@ -220,7 +220,7 @@ class DockerRuntime:
 
     async def _borrow(
         self, loans: AsyncExitStack, environment: Environment, pack: Pack, *, is_needed: bool
-    ) -> list[Image]:
+    ) -> list[LocalImage]:
         """The sandbox's own image, and then its sidecars'."""
         parts: list[Environment | Sidecar] = [environment, *environment.sidecars]
         borrow = partial(self._images.borrow, pack=pack, timeout=environment.build_timeout, is_needed=is_needed)
@@ -250,7 +250,7 @@ class DockerRuntime:
             "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
         }
 
-    def _config(self, image: Image, environment: Environment, mounts: Mounts) -> dict[str, Any]:
+    def _config(self, image: LocalImage, environment: Environment, mounts: Mounts) -> dict[str, Any]:
         """Spelled out in the engine's terms, since the SDK's builder adds this machine's proxy variables."""
         names = ["main", *(sidecar.name for sidecar in environment.sidecars)] if environment.sidecars else []
         return {

@@ -10,14 +10,14 @@ from pathlib import PurePosixPath
 from docker.errors import APIError
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, cause
-from megaflow.infra.images.fetch import Image
+from megaflow.infra.images.fetch import LocalImage
 from megaflow.infra.images.provider import Images
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked, Shell
 from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
 from megaflow.infra.sandboxes.container import Container, SandboxContainer
 from megaflow.infra.sandboxes.firewall import Firewall, addresses_in
 from megaflow.infra.sandboxes.helper import Helper
-from megaflow.infra.sandboxes.replies import Reply
+from megaflow.infra.sandboxes.replies import ShellReply
 from megaflow.infra.sandboxes.shell import ShellSandbox
 from megaflow.infra.sandboxes.storage import Disk, StorageWatch
 from megaflow.infra.sandboxes.supervisor import Streams, assignments
@@ -43,7 +43,7 @@ done
 
 
 @dataclass(frozen=True)
-class Engine:
+class DockerContext:
     """What all sandboxes on one Docker engine share."""
 
     images: Images
@@ -57,7 +57,9 @@ class Engine:
 class DockerSandbox(TaskSandbox):
     _has_disk = True
 
-    def __init__(self, container: SandboxContainer, engine: Engine, image: Image, environment: Environment) -> None:
+    def __init__(
+        self, container: SandboxContainer, engine: DockerContext, image: LocalImage, environment: Environment
+    ) -> None:
         super().__init__(container, engine.sandboxes, environment, min(environment.cpus, engine.cores))
         self.image, self.build_log = image.name, image.build_log
         self._container, self._engine, self._origin = container, engine, image
@@ -174,7 +176,7 @@ class DockerSandbox(TaskSandbox):
     async def _enter(self, request: str) -> Streams:
         return await self._engine.helper.enter(request)
 
-    async def _confirm_alive_if_killed(self, output: Reply) -> None:
+    async def _confirm_alive_if_killed(self, output: ShellReply) -> None:
         await self._check_storage()
         await super()._confirm_alive_if_killed(output)
 

@@ -16,7 +16,7 @@ from megaflow.infra.sandboxes import SandboxLost
 from megaflow.infra.sandboxes.container import AttachedContainer, Execution
 from megaflow.infra.sandboxes.enter import PYTHON_OPTIONS
 from megaflow.infra.sandboxes.helper_image import ENTER, SERVER
-from megaflow.infra.sandboxes.supervisor import Channel
+from megaflow.infra.sandboxes.supervisor import OutputChannel
 
 _ANSWER_SECONDS = 120
 _PYTHON = ["python3", *PYTHON_OPTIONS, "-c"]
@@ -94,7 +94,7 @@ class Helper:
         unread, last_words = b"", b""
         with suppress(OSError, EOFError):
             async for channel, data in container.read():
-                if channel is Channel.CONTROL:
+                if channel is OutputChannel.CONTROL:
                     last_words = data[-300:]
                     continue
                 *lines, unread = (unread + data).split(b"\n")

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from megaflow.infra.sandboxes.supervisor import Channel
+from megaflow.infra.sandboxes.supervisor import OutputChannel
 
 
 class Pipes:
@@ -17,7 +17,7 @@ class Pipes:
         )
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._input = self._process.stdin
-        self._outputs = {Channel.SHELL: self._process.stdout, Channel.CONTROL: self._process.stderr}
+        self._outputs = {OutputChannel.SHELL: self._process.stdout, OutputChannel.CONTROL: self._process.stderr}
         for end in (self._input, *self._outputs.values()):
             os.set_blocking(end.fileno(), False)
             if pipe_owner:
@@ -49,7 +49,7 @@ class Pipes:
         else:
             self._loop.remove_writer(self._input.fileno())
 
-    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
+    async def read(self) -> AsyncGenerator[tuple[OutputChannel, bytes], None]:
         pipes = dict(self._outputs)
         try:
             while pipes:
@@ -57,7 +57,7 @@ class Pipes:
                 for channel, pipe in list(pipes.items()):
                     data = pipe.read(2**16)
                     if data:
-                        self._last_words = data[-300:] if channel is Channel.CONTROL else self._last_words
+                        self._last_words = data[-300:] if channel is OutputChannel.CONTROL else self._last_words
                         yield channel, data
                     elif data is not None:
                         del pipes[channel]

@@ -59,7 +59,7 @@ class Spooled(Excerpt):
         return self._size <= self._limit
 
 
-class Reply:
+class ShellReply:
     """What lies between a request's `begin` mark and its next mark, whose word says how the request ended."""
 
     def __init__(self, mark: str, kept: int | Excerpt = KEPT_BYTES) -> None:

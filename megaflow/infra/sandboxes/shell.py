@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from importlib.resources import files
 
 from megaflow.infra.sandboxes import Capture, Download, ImageUnavailable, SandboxLost, SandboxWrecked, bashrc
-from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, Reply, Spooled
-from megaflow.infra.sandboxes.supervisor import PATIENCE, Channel, Enclosure, Supervisor, assignments, quote
+from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, ShellReply, Spooled
+from megaflow.infra.sandboxes.supervisor import PATIENCE, Enclosure, OutputChannel, Supervisor, assignments, quote
 from megaflow.infra.spool import Content
 from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas.actions import Outcome
@@ -104,7 +104,7 @@ class ShellSandbox:
             output, restarted = await self._run(command, timeout)
         return await self._outcome(output, stopwatch.seconds - (self.cpu_wait - waited), restarted)
 
-    async def _run(self, command: str, timeout: float) -> tuple[Reply, bool]:
+    async def _run(self, command: str, timeout: float) -> tuple[ShellReply, bool]:
         """Also says whether the shell had to be restarted."""
         restarted, self._is_shell_missed = self._is_shell_missed and not self._has_shell, True
         if not self._has_shell:
@@ -147,12 +147,12 @@ class ShellSandbox:
 
     async def _run_apart(
         self, command: str, timeout: float, variables: Mapping[str, str], user: str | None, kept: int | Excerpt
-    ) -> Reply:
+    ) -> ShellReply:
         await self._become(user, apart=True)
         supervisor, script = self._supervisor, _encode(command)
         mark = supervisor.begin()
-        output = supervisor.expect(Channel.CONTROL, kept)
-        loads = supervisor.expect(Channel.SHELL, 0)
+        output = supervisor.expect(OutputChannel.CONTROL, kept)
+        loads = supervisor.expect(OutputChannel.SHELL, 0)
         supervisor.send("mf_apart", mark, len(script), *assignments(variables), payload=script)
         try:
             await supervisor.insist(lambda: output.is_heard, ("mf_check_apart", mark))
@@ -213,13 +213,13 @@ class ShellSandbox:
     async def _unpack(self, tar: Content, folder: str) -> None:
         await self._require(await self._try_unpacking(tar, folder, []), f"files cannot be put in {folder}")
 
-    async def _try_unpacking(self, tar: Content, folder: str, switch: list[str]) -> Reply:
+    async def _try_unpacking(self, tar: Content, folder: str, switch: list[str]) -> ShellReply:
         return await self._supervisor.ask("mf_unpack", len(tar), folder, *switch, payload=tar)
 
     async def _do(self, symptom: str, script: str, *arguments: str) -> None:
         await self._require(await self._supervisor.ask("mf_do", script, *arguments), symptom)
 
-    async def _require(self, reply: Reply, symptom: str) -> None:
+    async def _require(self, reply: ShellReply, symptom: str) -> None:
         if reply.exit_code != 0:
             cause = re.sub(r"^\w+: line \d+: ", "", str(reply.text).partition("\n")[0])[:200]
             raise await self._blame(f"{symptom} ({cause})")
@@ -232,7 +232,7 @@ class ShellSandbox:
         """A kill from outside may reach a command a moment before PID 1, and must not pass for the command's doing."""
         await self._supervisor.ask("mf_ping")
 
-    async def _confirm_alive_if_killed(self, output: Reply) -> None:
+    async def _confirm_alive_if_killed(self, output: ShellReply) -> None:
         if (output.exit_code or 0) > 128:
             await self._confirm_alive()
 
@@ -243,11 +243,11 @@ class ShellSandbox:
         if not self._has_shell:
             raise await self._blame("bash no longer starts in it")
 
-    async def _run_in_shell(self, script: bytes, timeout: float) -> Reply:
+    async def _run_in_shell(self, script: bytes, timeout: float) -> ShellReply:
         supervisor = self._supervisor
         mark = supervisor.begin()
-        output = supervisor.expect(Channel.SHELL)
-        state = supervisor.expect(Channel.CONTROL, _STATE_BYTES)
+        output = supervisor.expect(OutputChannel.SHELL)
+        state = supervisor.expect(OutputChannel.CONTROL, _STATE_BYTES)
         check = ("mf_check_run", mark)
 
         def is_done() -> bool:
@@ -272,7 +272,7 @@ class ShellSandbox:
         self._has_shell = state.ending == "ready"
         return output
 
-    async def _outcome(self, output: Reply, seconds: float, restarted: bool) -> Outcome:
+    async def _outcome(self, output: ShellReply, seconds: float, restarted: bool) -> Outcome:
         await self._confirm_alive_if_killed(output)
         return Outcome(
             output=str(output.text),

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from megaflow.infra.sandboxes import MAX_STRETCH, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.cpu_wait import CpuWait
-from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, Reply
+from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, ShellReply
 from megaflow.infra.spool import CHUNK_BYTES, Content, chunks
 
 _SCRIPT = files(__package__).joinpath("supervisor.bash").read_bytes()
@@ -27,7 +27,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _BURST_BYTES, _BYTES_A_SECOND, _IDLE_BYTES_A_SECOND = 2**18, 2**28, 2**20
 
 
-class Channel(IntEnum):
+class OutputChannel(IntEnum):
     """PID 1's standard output and standard error."""
 
     SHELL = 1
@@ -44,7 +44,7 @@ class Streams(Protocol):
     def unsent(self) -> int:
         """How many bytes are still queued."""
 
-    def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
+    def read(self) -> AsyncGenerator[tuple[OutputChannel, bytes], None]:
         """Yield what PID 1 and its children write, until the enclosure ends."""
 
     async def remove(self) -> None:
@@ -77,7 +77,7 @@ class Supervisor:
         self._key = secrets.token_hex(8)
         self._mark = ""
         self._unpaced = 0
-        self._due: dict[Channel, Reply] = {}
+        self._due: dict[OutputChannel, ShellReply] = {}
         self._news = asyncio.Event()
         self._asked = asyncio.Event()
         self._failure: SandboxLost | SandboxWrecked | None = None
@@ -95,8 +95,8 @@ class Supervisor:
         self._mark = secrets.token_hex(8)
         return self._mark
 
-    def expect(self, channel: Channel, kept: int | Excerpt = KEPT_BYTES) -> Reply:
-        self._due[channel] = Reply(self._mark, kept)
+    def expect(self, channel: OutputChannel, kept: int | Excerpt = KEPT_BYTES) -> ShellReply:
+        self._due[channel] = ShellReply(self._mark, kept)
         self._due[channel].on_load = self._note_load
         self._asked.set()
         return self._due[channel]
@@ -111,10 +111,10 @@ class Supervisor:
         if not self._listener.done():
             self._enclosure.write(f"\n{self._key} {line}\n".encode() + payload)
 
-    async def ask(self, request: str, *words: str | int, payload: Content = b"", kept: int = KEPT_BYTES) -> Reply:
+    async def ask(self, request: str, *words: str | int, payload: Content = b"", kept: int = KEPT_BYTES) -> ShellReply:
         """Make a request that PID 1 answers by itself."""
         mark = self.begin()
-        reply = self.expect(Channel.CONTROL, kept)
+        reply = self.expect(OutputChannel.CONTROL, kept)
         self.send(request, mark, *words)
         await self.stream(payload)
         await self.insist(lambda: bool(reply.ending), seconds=PATIENCE + len(payload) / 2**20)

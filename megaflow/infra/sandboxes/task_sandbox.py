@@ -10,7 +10,7 @@ from megaflow.infra.sandboxes.accounts import Account
 from megaflow.infra.sandboxes.enter import ENDED
 from megaflow.infra.sandboxes.seccomp import system_call_filter
 from megaflow.infra.sandboxes.shell import ShellSandbox
-from megaflow.infra.sandboxes.supervisor import COMMAND, Channel, Enclosure, Streams, assignments, quote
+from megaflow.infra.sandboxes.supervisor import COMMAND, Enclosure, OutputChannel, Streams, assignments, quote
 from megaflow.infra.spool import Content
 from megaflow.schemas.tasks import Environment
 
@@ -148,12 +148,12 @@ class _Entered:
     def unsent(self) -> int:
         return self._streams.unsent
 
-    async def read(self) -> AsyncGenerator[tuple[Channel, bytes], None]:
+    async def read(self) -> AsyncGenerator[tuple[OutputChannel, bytes], None]:
         """It ends at the last words, since what the tests left running may hold the pipes open."""
         async with aclosing(self._streams.read()) as frames:
             async for channel, data in frames:
                 yield channel, data
-                if channel is Channel.CONTROL:
+                if channel is OutputChannel.CONTROL:
                     self._has_ended = ENDED in self._last_words + data
                     self._last_words = (self._last_words + data)[-300:]
                     if self._has_ended:

@@ -29,7 +29,7 @@ cp bin/python3.12 {interpreter}; rm -r bin/python* include
 """
 
 
-class Report(Data):
+class DriverReport(Data):
     status: str
     """The program's own word for how it ended."""
     submission: str | None = None
@@ -85,7 +85,7 @@ def start_driver(kit: Kit, assignment: Assignment, default: str | None, *configs
 def exit_of(outcome: Outcome, text: str, submitted: str, limits: Mapping[str, str]) -> Exit:
     if not text.startswith("{"):
         return crashed(outcome)
-    report = Report.model_validate_json(text)
+    report = DriverReport.model_validate_json(text)
     if report.crash:
         return Exit(outcome=outcome, crash=report.crash)
     if report.status == submitted:

@@ -11,11 +11,11 @@ from megaflow.tasksets import patches
 from megaflow.tasksets.bundles import Bundler
 from megaflow.tasksets.rows import DataSet, required_columns
 from megaflow.tasksets.swebench import multilingual, repositories, scripts
-from megaflow.tasksets.swebench.instances import Instance, Text, reader_named
+from megaflow.tasksets.swebench.instances import SweBenchRow, Text, reader_named
 from megaflow.tasksets.swebench.scripts import Commands
 
 
-class Classic(Instance):
+class Classic(SweBenchRow):
     """SWE-bench, SWE-bench Multilingual and SWE-Gym have the same columns, and no repository in common."""
 
     version: str | float
@@ -47,7 +47,7 @@ class Classic(Instance):
         return self.to_task(image, scripts.in_conda(self, commands), commands.reader, bundler)
 
 
-class Scripted(Instance):
+class Scripted(SweBenchRow):
     """Since swebench 5, a row brings its own script."""
 
     eval_script: Text
@@ -81,7 +81,7 @@ class InstallConfig(BaseModel):
             raise ValueError("rows of SWE-rebench V2 are not supported")
 
 
-class Rebench(Instance):
+class Rebench(SweBenchRow):
     install_config: Annotated[InstallConfig, BeforeValidator(patches.from_json)]
 
     def task(self, bundler: Bundler) -> Task:
@@ -91,7 +91,7 @@ class Rebench(Instance):
         return self.to_task(self.image_in("swerebench"), scripts.in_conda(self, commands), reader, bundler)
 
 
-class Live(Instance):
+class Live(SweBenchRow):
     test_cmds: patches.TestNames
     log_parser: Text
 

@@ -58,7 +58,7 @@ Word = Annotated[str, StringConstraints(strip_whitespace=True)]
 Text = Annotated[Word, AfterValidator(_not_blank), AfterValidator(_no_nul)]
 
 
-class Instance(BaseModel):
+class SweBenchRow(BaseModel):
     instance_id: Text = Field(max_length=300)
     repo: Text
     base_commit: Annotated[Text, AfterValidator(_check_commit)]

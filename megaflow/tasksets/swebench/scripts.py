@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from megaflow.domain.grading.testlogs.swebench import EXIT_CODE
 from megaflow.schemas.errors import BadInput
 from megaflow.tasksets import patches
-from megaflow.tasksets.swebench.instances import MARKERS, ROOT, Instance
+from megaflow.tasksets.swebench.instances import MARKERS, ROOT, SweBenchRow
 
 # The trace prints the markers, and with no `-e` the tests run even if conda or the install step fails.
 HEAD = ["#!/bin/bash", "exec 2>&1", "set -uxo pipefail"]
@@ -26,13 +26,13 @@ class Commands:
     reader: str = "pytest"
 
 
-def in_conda(instance: Instance, commands: Commands) -> str:
+def in_conda(instance: SweBenchRow, commands: Commands) -> str:
     tests = " ".join([commands.test, *map(shlex.quote, _targets(instance))])
     steps = [*ACTIVATE, *ENTER, *commands.prepare, commands.install, *_add_tests(instance, "-v"), *_marked([tests])]
     return _script(steps)
 
 
-def plain(instance: Instance, build: Sequence[str], tests: Sequence[str]) -> str:
+def plain(instance: SweBenchRow, build: Sequence[str], tests: Sequence[str]) -> str:
     return _script([*ENTER, *_add_tests(instance, "--verbose --reject"), *build, *_marked(tests)])
 
 
@@ -55,7 +55,7 @@ def _marked(tests: Sequence[str]) -> list[str]:
     return [f": '{MARKERS[0]}'", *tests, f": '{MARKERS[1]}'"]
 
 
-def _add_tests(instance: Instance, flags: str) -> list[str]:
+def _add_tests(instance: SweBenchRow, flags: str) -> list[str]:
     """Undoes what the agent did to the test patch's files, or the patch might not apply."""
     changes = patches.changes(instance.test_patch)
     old = [change.old for change in changes if change.old]
@@ -67,7 +67,7 @@ def _add_tests(instance: Instance, flags: str) -> list[str]:
     ]
 
 
-def _targets(instance: Instance) -> list[str]:
+def _targets(instance: SweBenchRow) -> list[str]:
     repo = instance.repo.lower()
     if repo == "python/mypy":
         return [" or ".join(re.findall(r"\[case ([^\]]+)\]", instance.test_patch))]

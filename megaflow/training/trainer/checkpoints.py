@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from megaflow import BadInput
-from megaflow.training.trainer.config import Config
+from megaflow.training.trainer.config import TrainerConfig
 
 FIXED = {"model", "weights", "seed", "samples", "temperature", "frozen_layers", "shuffle_rewards"}
 """What a resumed run may not change."""
@@ -26,7 +26,7 @@ class State(BaseModel):
 
 
 class Checkpoints:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: TrainerConfig) -> None:
         self._config = config
         self._folder = Path(config.output, "checkpoints").absolute()
         self.draft = self._folder / "draft"

@@ -18,11 +18,11 @@ NOT_SETTINGS = ("model", "samples", "token_in")
 OF_THE_FEED = {"model", "seed", "samples", "groups", "ahead", "drop_flat", "extra_samples", "extra_groups"}
 
 
-class Table(Section):
+class ConfigSection(Section):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class Evaluation(Table):
+class EvaluationConfig(ConfigSection):
     tasks: Tasks
     every: Count = 10
     """Steps between evaluations. There is also one before the first step and one after the last."""
@@ -31,7 +31,7 @@ class Evaluation(Table):
     """Defaults to that of training."""
 
 
-class Config(Table):
+class TrainerConfig(ConfigSection):
     model: Text
     """The name that the gateway knows it by."""
     weights: Location | None = None
@@ -75,7 +75,7 @@ class Config(Table):
 
     checkpoint_every: Count = 1
     keep_checkpoints: Count = 2
-    evaluation: Evaluation | None = None
+    evaluation: EvaluationConfig | None = None
     settings: dict[str, Any] = {}
     """Any of megaflow.toml's, such as `base_url`, `engine`, `agent`, `max_steps` and `sampling.max_tokens`."""
 
@@ -101,9 +101,9 @@ class Config(Table):
         return self
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> TrainerConfig:
     try:
-        return Config.model_validate(parse_toml(path.read_text(encoding="utf-8-sig")))
+        return TrainerConfig.model_validate(parse_toml(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
         raise BadInput(f"{path}: {explain(error)}") from None
     except OSError as error:

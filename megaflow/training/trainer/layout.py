@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from megaflow.training.trainer.passes import Pass, Tree, context
+from megaflow.training.trainer.passes import Pass, PrefixTree, context
 
 
 class Layout(NamedTuple):
@@ -40,7 +40,7 @@ def lay_out(episodes: Pass) -> Layout:
 
 def _as_tree(episodes: Pass) -> tuple[dict[str, Tensor], list[int], list[list[int]]]:
     """Each token attends to those of its own training sample alone, so it scores as it would in a row to itself."""
-    tree = Tree(episodes)
+    tree = PrefixTree(episodes)
     related = torch.zeros(len(tree.ids), len(tree.ids), dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):
         related[path[:, None], path] = True

@@ -11,8 +11,8 @@ from typing import Any
 from megaflow import BlockingFeed, BlockingFlow, LoadedTask, MegaFlowError, connect_blocking
 from megaflow.training.trainer import passes, rewards
 from megaflow.training.trainer.checkpoints import FIXED, Checkpoints, State
-from megaflow.training.trainer.config import Config
-from megaflow.training.trainer.metrics import Line, Metrics
+from megaflow.training.trainer.config import TrainerConfig
+from megaflow.training.trainer.metrics import Line, MetricsLog
 from megaflow.training.trainer.policy import Policy
 from megaflow.training.trainer.ranks import Ranks, joined
 
@@ -22,7 +22,7 @@ Report = Callable[[Line], None]
 class Learner:
     """What every rank does."""
 
-    def __init__(self, config: Config, ranks: Ranks, step: int | None) -> None:
+    def __init__(self, config: TrainerConfig, ranks: Ranks, step: int | None) -> None:
         """From the checkpoint of `step`, or else from the beginning."""
         self._checkpoints = checkpoints = Checkpoints(config)
         source = (config.weights or config.model) if step is None else str(checkpoints.of(step) / "model")
@@ -41,7 +41,7 @@ class Learner:
 
 
 def train(
-    config: Config,
+    config: TrainerConfig,
     tasks: Sequence[LoadedTask],
     held_out: Sequence[LoadedTask],
     settings: Mapping[str, Any],
@@ -66,7 +66,7 @@ def train(
 
 class Leader:
     def __init__(
-        self, config: Config, ranks: Ranks, flow: BlockingFlow, state: State, report: Report, is_new: bool
+        self, config: TrainerConfig, ranks: Ranks, flow: BlockingFlow, state: State, report: Report, is_new: bool
     ) -> None:
         self._config, self._ranks, self._flow, self._state, self._report = config, ranks, flow, state, report
         report({"kind": "start", "step": state.step, "run": state.run})
@@ -79,7 +79,7 @@ class Leader:
             checkpoints.commit(state)
         else:
             flow.restore_weights(config.model, checkpoints.of(state.step) / "model", version=state.step)
-        self._metrics = Metrics(Path(config.output), state.step)
+        self._metrics = MetricsLog(Path(config.output), state.step)
 
     def lead(self, feed: BlockingFeed, held_out: Sequence[LoadedTask]) -> None:
         with closing(self._metrics):

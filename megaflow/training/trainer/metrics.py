@@ -12,7 +12,7 @@ from megaflow import BadInput
 Line = dict[str, Any]
 
 
-class Metrics:
+class MetricsLog:
     def __init__(self, output: Path, step: int) -> None:
         """What was written after `step` is forgotten, because those steps are taken again."""
         self._path, curves = output / "metrics.jsonl", output / "tensorboard"

@@ -61,7 +61,7 @@ def _fill(episodes: Sequence[Episode], pass_tokens: int) -> Iterator[Pass]:
     """A rollout is never split, because its ratio needs all of its tokens."""
     filling: Pass = []
     for episode in episodes:
-        if filling and len(Tree([*filling, episode]).ids) > pass_tokens:
+        if filling and len(PrefixTree([*filling, episode]).ids) > pass_tokens:
             yield filling
             filling = []
         filling.append(episode)
@@ -69,7 +69,7 @@ def _fill(episodes: Sequence[Episode], pass_tokens: int) -> Iterator[Pass]:
         yield filling
 
 
-class Tree:
+class PrefixTree:
     """Training samples in one row, where each leaves out the beginning that it shares with the one before."""
 
     def __init__(self, episodes: Pass) -> None:

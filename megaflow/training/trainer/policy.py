@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megaflow import BadInput, MegaFlowError
-from megaflow.training.trainer.config import Config
+from megaflow.training.trainer.config import TrainerConfig
 from megaflow.training.trainer.gspo import gspo
 from megaflow.training.trainer.layout import Layout, lay_out
 from megaflow.training.trainer.passes import Minibatch, Pass
@@ -21,7 +21,7 @@ from megaflow.training.trainer.ranks import Ranks
 
 
 class Policy:
-    def __init__(self, source: str, config: Config, ranks: Ranks) -> None:
+    def __init__(self, source: str, config: TrainerConfig, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
         self._model, self._tokenizer = _load(source)
         self._layers = [it for it in self._model.modules() if type(it).__name__ in self._model._no_split_modules]

@@ -6,17 +6,17 @@ from statistics import fmean
 from typing import Any
 
 from megaflow import Group
-from megaflow.training.trainer.config import Config
+from megaflow.training.trainer.config import TrainerConfig
 
 
-def shaped(groups: list[Group], config: Config, step: int) -> list[Group]:
+def shaped(groups: list[Group], config: TrainerConfig, step: int) -> list[Group]:
     """In a random order, since they come with the quickest first."""
     random = Random(f"{config.seed}/{step}")
     ordered = sorted(groups, key=lambda group: (group.key, group.task))
     return [_shape(group, config, random) for group in random.sample(ordered, len(ordered))]
 
 
-def _shape(group: Group, config: Config, random: Random) -> Group:
+def _shape(group: Group, config: TrainerConfig, random: Random) -> Group:
     graded = [rollout for rollout in group.rollouts if rollout.reward is not None]
     penalties = [config.unsubmitted_penalty if rollout.submitted is False else 0 for rollout in graded]
     rewards = [reward - penalty for reward, penalty in zip(group.rewards, penalties, strict=True)]

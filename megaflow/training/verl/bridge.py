@@ -11,7 +11,7 @@ from megaflow.client.groups import Rollout, TrainingSample
 from megaflow.infra.apis.server import listening
 from megaflow.producers.batches import new_name
 from megaflow.schemas.errors import BadInput, MegaFlowError
-from megaflow.training.verl.config import Options, Policy
+from megaflow.training.verl.config import VerlOptions, VerlPolicy
 from megaflow.training.verl.engine import VerlEngine
 
 TRIES = 3
@@ -24,8 +24,8 @@ class NoRollout(MegaFlowError):
     """This one has nothing to train on, and others may."""
 
 
-class Liaison:
-    def __init__(self, servers: Any, options: Options, policy: Policy) -> None:
+class VerlBridge:
+    def __init__(self, servers: Any, options: VerlOptions, policy: VerlPolicy) -> None:
         self._key = os.environ.get("MEGAFLOW_API_KEY", "") if options.listen else secrets.token_hex(16)
         self._engine = VerlEngine(servers, policy, options.model, self._key)
         self._options = options

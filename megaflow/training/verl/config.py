@@ -11,7 +11,7 @@ KINDS: dict[str | None, LogprobsKind] = {None: "raw", "raw_logprobs": "raw", "pr
 SET_BY_VERL = {"model", "models", "base_url", "engine", "api_key", "token_in", "samples", "sampling"}
 
 
-class Options(BaseModel):
+class VerlOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     tasks: list[str] = Field(min_length=1)
@@ -26,7 +26,7 @@ class Options(BaseModel):
     """MegaFlow's, over its variables and its file."""
 
 
-class Policy(NamedTuple):
+class VerlPolicy(NamedTuple):
     tokenizer: str
     prompt_length: int
     response_length: int
@@ -41,9 +41,9 @@ class Policy(NamedTuple):
         return min(first_prompt, self.prompt_length)
 
 
-def read_options(section: Any) -> Options:
+def read_options(section: Any) -> VerlOptions:
     try:
-        options = Options.model_validate(section or {})
+        options = VerlOptions.model_validate(section or {})
     except ValidationError as error:
         raise BadInput(f"in the `megaflow` section of verl's config: {explain(error)}") from None
     if taken := sorted(SET_BY_VERL & options.settings.keys()):
@@ -51,7 +51,7 @@ def read_options(section: Any) -> Options:
     return options
 
 
-def read_policy(config: Any) -> Policy:
+def read_policy(config: Any) -> VerlPolicy:
     model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
     if rollout.enable_rollout_routing_replay:
         raise BadInput("MegaFlow passes no routed experts to verl: turn rollout.enable_rollout_routing_replay off")
@@ -61,7 +61,7 @@ def read_policy(config: Any) -> Policy:
         raise BadInput(f"rollout.logprobs_mode is {rollout.logprobs_mode}, which gives no logprobs")
 
     context = rollout.prompt_length + rollout.response_length
-    return Policy(
+    return VerlPolicy(
         tokenizer=model.tokenizer_path or model.path,
         prompt_length=rollout.prompt_length,
         response_length=rollout.response_length,

@@ -6,7 +6,7 @@ import ray
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 
 from megaflow.schemas.errors import BadInput
-from megaflow.training.verl.loop import liaison_of
+from megaflow.training.verl.loop import bridge_of
 
 
 class CheckedDispatch(AgentLoopManagerTQ):  # type: ignore[misc]
@@ -16,5 +16,5 @@ class CheckedDispatch(AgentLoopManagerTQ):  # type: ignore[misc]
         super().__init__(config, **parts)
 
     def generate_sequences(self, prompts: Any) -> None:
-        ray.get(liaison_of(self.config, self.llm_client).check.remote())
+        ray.get(bridge_of(self.config, self.llm_client).check.remote())
         super().generate_sequences(prompts)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from megaflow.infra.templates import Template
 from megaflow.schemas.errors import explain
-from megaflow.training.verl.config import Policy
+from megaflow.training.verl.config import VerlPolicy
 from megaflow.training.verl.pauses import Pauses
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -23,7 +23,7 @@ REMEMBERED = 200_000
 """Calls, which is all those of 2,000 rollouts of 100 steps."""
 
 
-class Ask(BaseModel):
+class GenerateRequest(BaseModel):
     prompt: list[int] = Field(min_length=1)
     max_tokens: int = Field(ge=1)
     temperature: float | None = None
@@ -38,7 +38,7 @@ class Ask(BaseModel):
     """The place of the last token that an earlier call sampled, which is all that tells whose call this is."""
 
 
-class Conversation(NamedTuple):
+class VerlConversation(NamedTuple):
     request_id: str
     """verl sends the calls that share it to one engine."""
     limit: int
@@ -47,14 +47,14 @@ class Conversation(NamedTuple):
 
 
 class VerlEngine:
-    def __init__(self, servers: Any, policy: Policy, model: str, key: str) -> None:
+    def __init__(self, servers: Any, policy: VerlPolicy, model: str, key: str) -> None:
         """`servers` is verl's `LLMServerClient`."""
         self.start = uuid4().hex
         self._servers = servers
         self._policy = policy
         self._model = model
         self._key = key
-        self._conversations: OrderedDict[int, Conversation] = OrderedDict()
+        self._conversations: OrderedDict[int, VerlConversation] = OrderedDict()
         self._pauses = Pauses()
 
     def app(self) -> web.Application:
@@ -65,7 +65,7 @@ class VerlEngine:
         app.router.add_post("/v1/completions", self._complete)
         return app
 
-    def conversation(self, ids: list[int]) -> Conversation | None:
+    def conversation(self, ids: list[int]) -> VerlConversation | None:
         """The latest one that had exactly these tokens after some call."""
         return self._conversations.get(hash(tuple(ids)))
 
@@ -86,7 +86,7 @@ class VerlEngine:
 
     async def _complete(self, request: web.Request) -> web.Response:
         try:
-            ask = Ask.model_validate_json(await request.read())
+            ask = GenerateRequest.model_validate_json(await request.read())
         except ValidationError as error:
             raise web.HTTPBadRequest(text=explain(error)) from None
         if ask.user != self.start:  # Any other call might reach an engine that verl has put to sleep.
@@ -108,12 +108,12 @@ class VerlEngine:
         ours = {"weights": {"version": min(steps)}, "waited": self._pauses.waited(began, time.monotonic(), max(steps))}
         return web.json_response(_completion(ask.prompt, output, max_tokens) | ours)
 
-    def _open(self, prompt: list[int]) -> Conversation:
+    def _open(self, prompt: list[int]) -> VerlConversation:
         policy = self._policy
         limit = min(policy.response_start(len(prompt)) + policy.response_length, policy.context)
-        return Conversation(uuid4().hex, limit)
+        return VerlConversation(uuid4().hex, limit)
 
-    async def _generate(self, request_id: str, ask: Ask, max_tokens: int) -> Any:
+    async def _generate(self, request_id: str, ask: GenerateRequest, max_tokens: int) -> Any:
         params = ask.model_dump(exclude={"prompt", "user", "routed_experts_prompt_start"}, exclude_none=True)
         params |= {"max_tokens": max_tokens, "logprobs": True}
         if not self._policy.takes_stop_strings:
@@ -150,7 +150,7 @@ class VerlEngine:
                 "stop",
             )
 
-    def _remember(self, ids: list[int], conversation: Conversation) -> None:
+    def _remember(self, ids: list[int], conversation: VerlConversation) -> None:
         key = hash(tuple(ids))
         self._conversations[key] = conversation
         self._conversations.move_to_end(key)

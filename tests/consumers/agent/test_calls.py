@@ -1,7 +1,7 @@
 import pytest
 
 from megaflow.consumers.agent import model_calls
-from megaflow.domain.rollout.prompts import Question, question
+from megaflow.domain.rollout.prompts import StepPrompt, question
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Prompt
@@ -32,7 +32,7 @@ async def test_each_failed_try_is_told_once_and_a_wrong_key_pauses_the_run_once(
     monkeypatch.setattr(model_calls, "MISCONFIGURED_WAIT", 0)
     refusals = [refusal(status, "No") for status in statuses]
     model.script = lambda _: refusals.pop(0) if refusals else {"content": "Done."}
-    asked = Question(Prompt(messages=[{"role": "user", "content": "Hi"}]))
+    asked = StepPrompt(Prompt(messages=[{"role": "user", "content": "Hi"}]))
     told = []
 
     async with Service(tmp_path, [model], engine="openai") as service:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from megaflow.consumers.environment.endpoint import MAX_WAITING, SOCKET, Endpoint, remove_dead, serving
+from megaflow.consumers.environment.endpoint import MAX_WAITING, SOCKET, SandboxEndpoint, remove_dead, serving
 from megaflow.infra.engines import ModelError
 from megaflow.schemas.models import Call, Prompt
 from tests.builders import reply
@@ -16,7 +16,7 @@ def ask(endpoint, text):
 
 
 async def test_a_client_that_timed_out_and_asks_again_makes_no_second_call(tmp_path):
-    endpoint = Endpoint(tmp_path)
+    endpoint = SandboxEndpoint(tmp_path)
     first = ask(endpoint, "same")
     await endpoint.arrival()
     taken = endpoint.take()
@@ -30,7 +30,7 @@ async def test_a_client_that_timed_out_and_asks_again_makes_no_second_call(tmp_p
 
 
 async def test_calls_side_by_side_wait_in_order_and_a_flood_is_refused(tmp_path):
-    endpoint = Endpoint(tmp_path)
+    endpoint = SandboxEndpoint(tmp_path)
     *waiting, excess = [ask(endpoint, str(number)) for number in range(MAX_WAITING + 1)]
 
     with pytest.raises(ModelError):

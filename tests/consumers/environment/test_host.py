@@ -6,7 +6,7 @@ import pytest
 
 from megaflow.consumers.environment import warm_pool
 from megaflow.consumers.environment.host import Host
-from megaflow.consumers.environment.hosted_sandbox import Premises
+from megaflow.consumers.environment.hosted_sandbox import HostContext
 from megaflow.consumers.environment.machine import Machine
 from megaflow.infra.sandboxes import SandboxLost
 from megaflow.infra.sandboxes.local import LocalRuntime
@@ -73,7 +73,7 @@ async def worker(tmp_path, memory):
     async with connect(Settings(home=tmp_path)) as deployment, Watched() as runtime:
         stream = deployment.stream
         host = Host(
-            stream, Premises(runtime, deployment.blobs, Kits(tmp_path)), "host", machine, is_gone=lambda _: False
+            stream, HostContext(runtime, deployment.blobs, Kits(tmp_path)), "host", machine, is_gone=lambda _: False
         )
         running = asyncio.create_task(host.run(*await host.find_place()))
         async with aclosing(stream.follow(ROLLOUTS, await stream.bus.partition(ROLLOUTS, "rollout"), 0)) as answers:

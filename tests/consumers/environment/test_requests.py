@@ -9,15 +9,15 @@ import pytest
 from megaflow.bus import Message
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.domain.scheduling.ledger import Ledger
-from megaflow.producers.batches import Batch
+from megaflow.producers.batches import RequestBatch
 from megaflow.producers.run_names import claim_name
-from megaflow.producers.runs import Run, requests_of
+from megaflow.producers.runs import SubmittedRun, requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
-from megaflow.wiring.workers import hire
+from megaflow.wiring.workers import start_workers
 from tests.builders import request, task
 
 QUEUE = topics.requests("default")
@@ -30,7 +30,10 @@ class Site:
 
     @asynccontextmanager
     async def workers(self, *roles):
-        async with connect(self.settings) as own, hire(own, self.settings, *([roles] if roles else [])) as crew:
+        async with (
+            connect(self.settings) as own,
+            start_workers(own, self.settings, *([roles] if roles else [])) as crew,
+        ):
             running = asyncio.create_task(crew.run())
             try:
                 yield
@@ -108,7 +111,9 @@ async def test_a_command_cannot_take_another_clients_unfinished_run_for_a_new_on
 
 
 async def test_whoever_waits_for_a_deleted_request_is_told(site):
-    run = Run(site.deployment, Batch("run", [request(agent="oracle", model=None)], is_new=True), "default")
+    run = SubmittedRun(
+        site.deployment, RequestBatch("run", [request(agent="oracle", model=None)], is_new=True), "default"
+    )
     await run.open(retry_failed=False)
     await run.submit()
     await site.delete(QUEUE)

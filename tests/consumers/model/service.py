@@ -11,7 +11,7 @@ from megaflow.schemas.models import Call, Prompt
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import CONTROL
 from megaflow.wiring.deployment import connect
-from megaflow.wiring.workers import hire
+from megaflow.wiring.workers import start_workers
 from tests.services.scripted_engine import write_checkpoint
 
 
@@ -65,7 +65,7 @@ class Service:
 
     @asynccontextmanager
     async def crew(self):
-        async with connect(self.settings) as deployment, hire(deployment, self.settings, ["gateway"]) as crew:
+        async with connect(self.settings) as deployment, start_workers(deployment, self.settings, ["gateway"]) as crew:
             running = asyncio.create_task(crew.run())
             try:
                 yield crew

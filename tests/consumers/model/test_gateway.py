@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from megaflow.consumers.model.gateway import cost
-from megaflow.consumers.model.rate_limits import Timetable, set_rate
-from megaflow.consumers.model.weight_labels import Label
+from megaflow.consumers.model.rate_limits import RateSchedule, set_rate
+from megaflow.consumers.model.weight_labels import WeightLabel
 from megaflow.infra.engines import ModelError
 from megaflow.infra.engines.server.sampler import SamplerError
 from megaflow.schemas import events as e
@@ -179,7 +179,7 @@ async def test_a_limit_on_requests_holds_across_gateways(tmp_path, model):
         arrivals = []
         model.script = lambda _: arrivals.append(time.time()) or {"content": "Done."}
         await asyncio.gather(*(gateway.answer(call()) for gateway in gateways for _ in range(7)))
-        timetable = Timetable()
+        timetable = RateSchedule()
         starts = [timetable.book(it) for it in await service.events(e.RateBooked, RATES)]
 
     assert len(starts) == 21
@@ -244,7 +244,7 @@ async def test_a_new_rate_reaches_calls_that_wait_and_gateways_that_start_later(
 
 
 def test_a_debt_of_tokens_delays_the_next_call_and_a_refund_never_beats_the_limit_on_requests():
-    timetable, booking = Timetable(), e.RateBooked(earliest=0, request_seconds=1, token_seconds=2)
+    timetable, booking = RateSchedule(), e.RateBooked(earliest=0, request_seconds=1, token_seconds=2)
     assert timetable.book(booking) == 0
     timetable.settle(e.RateSettled(at=5, token_seconds=3))
     assert timetable.book(booking) == 8
@@ -278,7 +278,7 @@ async def test_a_call_that_one_replica_failed_does_not_wait_for_ever_for_another
         raise SamplerError("out of memory")
 
     with ScriptedEngine(fail) as failing, ScriptedEngine() as stuck:
-        stuck.api.label = Label(load="broken", state="loading").model_dump_json()
+        stuck.api.label = WeightLabel(load="broken", state="loading").model_dump_json()
         async with Service(tmp_path, [failing, stuck]) as service:
             gateway = await service.gateway()
             with pytest.raises(ModelError) as raised:

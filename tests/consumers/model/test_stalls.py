@@ -4,7 +4,7 @@ import time
 import pytest
 
 from megaflow.consumers.model import stalls
-from megaflow.consumers.model.stalls import Pace
+from megaflow.consumers.model.stalls import StallDetector
 from tests.builders import reply
 from tests.consumers.model.service import Service, call
 
@@ -14,7 +14,7 @@ def of(tokens):
 
 
 def test_a_long_reply_counts_in_full_and_a_stall_counts_as_a_usual_call():
-    model = Pace()
+    model = StallDetector()
     assert model.agent_seconds(of(3), 62) < 1
     assert [model.agent_seconds(of(980), 10), model.agent_seconds(of(9980), 110)] == [10, 110]
 
@@ -24,7 +24,7 @@ def test_a_long_reply_counts_in_full_and_a_stall_counts_as_a_usual_call():
 
 
 def test_a_reply_with_no_counts_goes_by_its_length():
-    assert Pace().agent_seconds(reply(content="word" * 4000), 60) == 60
+    assert StallDetector().agent_seconds(reply(content="word" * 4000), 60) == 60
 
 
 async def test_a_servers_stall_is_not_the_agents_time(tmp_path, model, monkeypatch):

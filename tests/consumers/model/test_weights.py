@@ -8,7 +8,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from megaflow.bus import Message
-from megaflow.domain.tokens.weight_history import Lineage, announce
+from megaflow.domain.tokens.weight_history import WeightHistory, announce
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e
 from megaflow.schemas.settings import S3Settings
@@ -202,7 +202,7 @@ async def test_a_new_generation_loads_its_lower_version_and_abandons_the_higher_
 
     assert (await gateway.answer(call())).reply.weights == Weights(generation=1, version=5)
     live = await service.publish(6, 7, generation=1)
-    compacted = Lineage()
+    compacted = WeightHistory()
     compacted.apply(live, 0)
     marks = [compacted.is_abandoned(Weights(generation=g, version=v)) for g, v in [(0, 5), (0, 6), (0, 7), (1, 6)]]
     assert marks == [False, True, True, False]
@@ -210,7 +210,7 @@ async def test_a_new_generation_loads_its_lower_version_and_abandons_the_higher_
 
 async def test_a_rollback_abandons_only_its_own_experiments_weights(service):
     async def abandoned_after(version, **fields):
-        compacted = Lineage()
+        compacted = WeightHistory()
         compacted.apply(await service.publish(version, 2, **fields), 0)
         sampled = {"first": Weights(version=9), "second": Weights(generation=1, version=3)}
         return [run for run, weights in sampled.items() if compacted.is_abandoned(weights, run)]

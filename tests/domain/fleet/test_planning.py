@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from megaflow.domain.fleet.state import Books
+from megaflow.domain.fleet.state import FleetState
 from megaflow.schemas import events as e
 from tests.consumers.environment.fleet.bench import LARGE, SMALL, Bench
 
@@ -314,7 +314,7 @@ def disturb(bench, chance, stale):
             bench.lose(instance)
             bench.write([(instance, e.InstanceChanged(state=chance.choice(["gone", "stopped", "running"])))])
         case 7:
-            bench.books = Books.model_validate_json(bench.books.model_dump_json())
+            bench.books = FleetState.model_validate_json(bench.books.model_dump_json())
             bench.take_over()
         case 8:
             stale.append(bench.decide())

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow.domain.fleet.packing import PlannedVacancy
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import place
 from megaflow.domain.scheduling.prefetch import AHEAD, Prefetcher
@@ -21,7 +21,7 @@ def instances(count, room=None, **fields):
 
 
 def stocks(**held):
-    found = Stocks()
+    found = ImageLocality()
     for name, images in held.items():
         found.update(name, images)
     return found

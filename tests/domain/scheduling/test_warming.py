@@ -1,4 +1,4 @@
-from megaflow.domain.scheduling.image_locality import Stocks
+from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.placement import place
 from megaflow.domain.scheduling.warming import KEPT_SECONDS, RENEW_SECONDS, Warmer
 from megaflow.schemas import events as e
@@ -7,7 +7,7 @@ from tests.domain.scheduling.book import Book, host, size
 
 
 def told(warmer, book, hosts, coming, now=0, stocks=None):
-    orders = warmer.choose(book.ledger, hosts, stocks or Stocks(), coming, now)
+    orders = warmer.choose(book.ledger, hosts, stocks or ImageLocality(), coming, now)
     return [(name, warm.seconds) for _, name, warm in orders]
 
 
@@ -58,7 +58,11 @@ def test_an_idle_instance_is_neither_warmed_nor_preferred():
 
 
 def test_only_a_host_that_holds_the_image_is_asked():
-    hosts, stocks, coming = {"a": host(), "b": host()}, Stocks(), [request(task=task(environment={"image": "x"}))]
+    hosts, stocks, coming = (
+        {"a": host(), "b": host()},
+        ImageLocality(),
+        [request(task=task(environment={"image": "x"}))],
+    )
     assert told(Warmer(2), Book(), hosts, coming, stocks=stocks) == []
 
     stocks.update("b", {"x": ["layer"]})
@@ -66,7 +70,7 @@ def test_only_a_host_that_holds_the_image_is_asked():
 
 
 def test_ephemeral_rollouts_and_tasks_with_sidecars_are_not_warmed():
-    stocks, with_sidecar = Stocks(), task(environment={"sidecars": [{"name": "db", "image": "x"}]})
+    stocks, with_sidecar = ImageLocality(), task(environment={"sidecars": [{"name": "db", "image": "x"}]})
     stocks.update("own", {"x": ["layer"]})
     coming = [request(mode="ephemeral"), request(sample=1, task=with_sidecar)]
 

@@ -5,7 +5,7 @@ import pytest
 from megaflow.infra.clouds.simulated import GONE, RUNNING, SimulatedCloud
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Offer, Order
-from megaflow.simulator.clock import Clock
+from megaflow.simulator.clock import VirtualClock
 from tests.infra.clouds.contract import CloudContract
 
 ON_DEMAND = Offer(instance_type="small", zone="a")
@@ -27,7 +27,7 @@ class TestContract(CloudContract):
 
 
 async def test_instance_boots_after_a_while_and_ends_at_its_extended_release_time():
-    clock = Clock()
+    clock = VirtualClock()
     cloud = SimulatedCloud(lambda: clock.now, boot_seconds=60)
     [name] = await cloud.launch(Order(token="a", offer=ON_DEMAND, amount=1, release_at=1000))
     clock.advance(29)
@@ -42,7 +42,7 @@ async def test_instance_boots_after_a_while_and_ends_at_its_extended_release_tim
 
 
 async def test_spot_instances_alone_are_taken_back_at_the_given_rate_and_at_their_warning_s_deadline():
-    clock = Clock()
+    clock = VirtualClock()
     cloud = SimulatedCloud(lambda: clock.now, interruptions_per_hour=1)
     kept = await cloud.launch(Order(token="a", offer=ON_DEMAND, amount=100, release_at=10**9))
     await cloud.launch(Order(token="b", offer=SPOT, amount=1000, release_at=10**9))

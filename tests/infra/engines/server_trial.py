@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megaflow.infra.engines.server import serve
-from megaflow.infra.engines.server.batch import Batch
+from megaflow.infra.engines.server.batch import DecodeBatch
 
 TOLERANCE = 1e-3
 HEAD, EMBEDDING, NORM = "lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"
@@ -69,7 +69,7 @@ class Trial:
     async def calls_with_one_prompt_share_its_reading_and_nothing_else(self):
         shapes = [(60, 9), (12, 12), (12, 2), (60, 3), (12, 6), (60, 5), (12, 4)]  # The last three join late.
         options = [{"max_tokens": most, "seed": seed, "prompt_logprobs": None} for seed, (_, most) in enumerate(shapes)]
-        with patch.object(Batch, "_read_prompt", autospec=True, side_effect=Batch._read_prompt) as read:
+        with patch.object(DecodeBatch, "_read_prompt", autospec=True, side_effect=DecodeBatch._read_prompt) as read:
             choices = await asyncio.gather(
                 *(self.complete(it[0], **more) for it, more in zip(shapes, options, strict=True))
             )

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from megaflow.training.trainer.checkpoints import Checkpoints, State
-from megaflow.training.trainer.config import Config
+from megaflow.training.trainer.config import TrainerConfig
 from megaflow.training.trainer.loop import Learner
 from megaflow.training.trainer.passes import plan
 from megaflow.training.trainer.ranks import joined
@@ -13,7 +13,7 @@ from tests.training.trainer.made_up import RECIPE, groups
 
 with joined() as ranks:
     for changes in json.loads(sys.argv[1]):
-        config = Config(**RECIPE | changes)
+        config = TrainerConfig(**RECIPE | changes)
         checkpoints = Checkpoints(config)
         saved = checkpoints.latest()
         learner = Learner(config, ranks, saved and saved.step)

@@ -4,14 +4,14 @@ import pytest
 
 from megaflow import BadInput, Group, Rollout, TrainingSample
 from megaflow.training.trainer.checkpoints import FIXED, Checkpoints, State
-from megaflow.training.trainer.config import Config
-from megaflow.training.trainer.passes import FILLER, Minibatch, Tree, plan
+from megaflow.training.trainer.config import TrainerConfig
+from megaflow.training.trainer.passes import FILLER, Minibatch, PrefixTree, plan
 from megaflow.training.trainer.rewards import shaped
 from tests.training.trainer.made_up import RECIPE, groups
 
 
 def config(output="out", **changes):
-    return Config(**RECIPE | changes, output=str(output))
+    return TrainerConfig(**RECIPE | changes, output=str(output))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 7])
@@ -22,7 +22,7 @@ def test_ranks_make_equally_many_passes_and_a_rollout_with_no_advantage_is_only_
     assert [it.rollouts for it in shares[0]] == [4, 4, 4]
     passes = [episodes for share in shares for it in share for episodes in it.passes if episodes != FILLER]
     assert sum(map(len, passes)) == 9
-    assert all(len(episodes) == 1 or len(Tree(episodes).ids) <= 120 for episodes in passes)
+    assert all(len(episodes) == 1 or len(PrefixTree(episodes).ids) <= 120 for episodes in passes)
 
 
 def test_a_batch_whose_prompts_all_filled_the_context_is_a_step_with_no_gradient():
@@ -38,7 +38,7 @@ def test_a_prompt_that_rollouts_share_is_read_once():
 
     (episodes,) = plan([group], minibatch=2, ranks=1, pass_tokens=5)[0][0].passes
 
-    assert (Tree(episodes).ids, Tree(episodes).paths) == ([1, 2, 3, 4, 6], [[0, 1, 2, 3], [0, 1, 2, 3, 4]])
+    assert (PrefixTree(episodes).ids, PrefixTree(episodes).paths) == ([1, 2, 3, 4, 6], [[0, 1, 2, 3], [0, 1, 2, 3, 4]])
 
 
 def test_not_submitting_costs_half_a_point_and_a_failure_stays_out():

@@ -12,11 +12,11 @@ import pytest
 from megaflow import BadInput, MegaFlowError, load_tasks, write_verl_tasks
 from megaflow.infra.apis.server import listening
 from megaflow.infra.engines import ModelError
-from megaflow.infra.engines.http_client import Link
+from megaflow.infra.engines.http_client import HttpClient
 from megaflow.infra.engines.vllm import VllmEngine
 from megaflow.schemas.models import Sampling
-from megaflow.training.verl.bridge import Liaison, NoRollout
-from megaflow.training.verl.config import Policy, read_options
+from megaflow.training.verl.bridge import NoRollout, VerlBridge
+from megaflow.training.verl.config import VerlPolicy, read_options
 from megaflow.training.verl.engine import VerlEngine
 from tests.builders import write_task
 from tests.services import free_port
@@ -35,7 +35,7 @@ class Servers(ScriptedServer):
 
 
 def policy(prompt_length=2000, response_length=500):
-    return Policy(str(model_folder()), prompt_length, response_length, prompt_length + response_length, "raw", {})
+    return VerlPolicy(str(model_folder()), prompt_length, response_length, prompt_length + response_length, "raw", {})
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ async def open_liaison(tmp_path, servers):
     def start(lengths=(), settings=(), **options):
         settings = {"home": tmp_path / "home", "sandbox": "local", **dict(settings)}
         options = read_options({"tasks": [str(tmp_path / "tasks")], "settings": settings, **options})
-        liaisons.append(Liaison(servers, options, policy(*lengths)))
+        liaisons.append(VerlBridge(servers, options, policy(*lengths)))
         return liaisons[-1]
 
     yield start
@@ -184,7 +184,7 @@ async def test_the_engine_names_verls_step_and_serves_no_earlier_start(servers):
     served = VerlEngine(servers, policy(), "policy", "key")
     servers.global_steps = 12
     async with listening(served.app(), "127.0.0.1", 0) as port, aiohttp.ClientSession() as session:
-        engine = VllmEngine(Link(session, f"http://127.0.0.1:{port}/v1", "key"), "policy")
+        engine = VllmEngine(HttpClient(session, f"http://127.0.0.1:{port}/v1", "key"), "policy")
         assert await engine.label() is None
 
         reply = await engine.generate([1, 2], Sampling(extra_body={"user": served.start}), [])
@@ -197,7 +197,7 @@ async def test_the_engine_names_verls_step_and_serves_no_earlier_start(servers):
 async def test_verls_sglang_gets_no_stop_string_and_its_reply_ends_at_one(servers):
     served = VerlEngine(servers, policy()._replace(takes_stop_strings=False), "policy", "key")
     async with listening(served.app(), "127.0.0.1", 0) as port, aiohttp.ClientSession() as session:
-        engine = VllmEngine(Link(session, f"http://127.0.0.1:{port}/v1", "key"), "policy")
+        engine = VllmEngine(HttpClient(session, f"http://127.0.0.1:{port}/v1", "key"), "policy")
         prompt = template_of().vocabulary.encode("RAMBLE")
         reply = await engine.generate(prompt, Sampling(extra_body={"user": served.start}), ["so on and"])
 

@@ -215,7 +215,7 @@ def main():
     try:
         engines = start_engines()
         seen["legacy"] = asyncio.run(legacy_trainer(engines))
-        ray.kill(loop._liaisons.popitem()[1])  # As when verl stops, and starts again.
+        ray.kill(loop._bridges.popitem()[1])  # As when verl stops, and starts again.
         seen["v1"] = v1_trainer(engines)
     finally:
         Path("seen.json").write_text(json.dumps(seen))

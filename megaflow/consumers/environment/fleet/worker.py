@@ -16,8 +16,8 @@ from megaflow.bus.consumer import Claim, consume
 from megaflow.bus.stream import Stream
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.consumers.roster import SILENT, Roster
-from megaflow.domain.fleet.planning import Plan, Planner
-from megaflow.domain.fleet.state import REFUSAL_PAUSE, Books
+from megaflow.domain.fleet.planning import FleetPlan, Planner
+from megaflow.domain.fleet.state import REFUSAL_PAUSE, FleetState
 from megaflow.domain.scheduling.ledger import Entry, Ledger
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.clouds import MAX_AMOUNT, Cloud, OutOfStock, Throttled
@@ -64,7 +64,7 @@ class Fleet:
         self._kind = "docker" if self.settings.cloud == "ecs" else settings.sandbox
         self._planner = self._new_planner()
         self.claims: dict[int, Claim] = {}
-        self.books = Books()
+        self.books = FleetState()
         """Kept up only while it has a claim."""
 
     def describe(self, beat: e.Heartbeat) -> e.Heartbeat:
@@ -81,7 +81,7 @@ class Fleet:
     async def _lead(self, claim: Claim) -> None:
         log.info("leading the fleet")
         stored = await persist(self.blobs.get, self.books_key)
-        self.books = Books.model_validate_json(stored) if stored else Books()
+        self.books = FleetState.model_validate_json(stored) if stored else FleetState()
         while True:
             try:
                 await self._serve(claim, self.books)
@@ -89,23 +89,23 @@ class Fleet:
                 log.warning("loading the ledger again, as slots was pruned before we had read it")
             await asyncio.sleep(TICK)
 
-    async def _serve(self, claim: Claim, books: Books) -> None:
+    async def _serve(self, claim: Claim, books: FleetState) -> None:
         self._planner = self._new_planner()
         ledger = await Snapshots(self.stream, self.blobs).load()
-        term = Term(self, claim, self._planner, books, ledger)
+        term = FleetLeader(self, claim, self._planner, books, ledger)
         with self.roster.waking(term.wake):
             await term.run()
 
 
-class Term:
+class FleetLeader:
     """One fleet worker's time in the lead. Each kind of call has its own task, so a slow one holds up no other."""
 
-    def __init__(self, fleet: Fleet, claim: Claim, planner: Planner, books: Books, ledger: Ledger) -> None:
+    def __init__(self, fleet: Fleet, claim: Claim, planner: Planner, books: FleetState, ledger: Ledger) -> None:
         self.wake = asyncio.Event()
         self._fleet, self._stream, self._cloud, self._clock = fleet, fleet.stream, fleet.cloud, fleet.clock
         self._claim, self._planner, self._books, self._ledger = claim, planner, books, ledger
-        self._folds: dict[str, Books | Ledger] = {INSTANCES: books, SLOTS: ledger}
-        self._plan = Plan()
+        self._folds: dict[str, FleetState | Ledger] = {INSTANCES: books, SLOTS: ledger}
+        self._plan = FleetPlan()
         self._has_read = asyncio.Condition()
         self._has_planned = asyncio.Event()
 

@@ -3,7 +3,7 @@
 import shlex
 
 from megaflow.consumers.environment.artifacts import TooLarge
-from megaflow.consumers.environment.repositories.working_tree import Tree, complaint
+from megaflow.consumers.environment.repositories.working_tree import WorkingTree, complaint
 from megaflow.infra.sandboxes import ImageUnavailable, Sandbox, SandboxWrecked
 from megaflow.infra.spool import Spool
 from megaflow.schemas.repositories import Grading, Repository
@@ -13,7 +13,7 @@ async def prepare(sandbox: Sandbox, repository: Repository, grading: Grading, us
     """Take the fix out of git's reach, record the starting tree, and return where in the sandbox the record is."""
     history = "cut" if repository.history_holds_fix or grading == "hardened" else "keep"
     script = f'make_store; seal_history {history}; record "$@"; echo; echo "$store"'
-    done = await Tree(sandbox, repository, user).run(script, *repository.fix_files)
+    done = await WorkingTree(sandbox, repository, user).run(script, *repository.fix_files)
     if done.exit_code != 0:
         raise ImageUnavailable(f"the repository at {repository.path} cannot be made ready: {complaint(done)}")
     return done.data.split()[-1].decode()
@@ -22,7 +22,7 @@ async def prepare(sandbox: Sandbox, repository: Repository, grading: Grading, us
 async def take_patch(sandbox: Sandbox, repository: Repository, start: str, user: str | None, limit: int) -> Spool:
     """It can be taken once, because the record must not stay in a sandbox that is pushed as an image."""
     script = f'store={shlex.quote(start)}; take "$@" 2>/dev/null; rm -rf "$store"'
-    taken = await Tree(sandbox, repository, user).download(script, repository.fix_files, limit)
+    taken = await WorkingTree(sandbox, repository, user).download(script, repository.fix_files, limit)
     if not taken.is_whole:
         raise TooLarge(f"the patch is over {limit >> 20} MiB, which is more than its sandbox may hold")
     if taken.exit_code != 0:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 
 from megaflow.consumers.environment.repositories import patching
-from megaflow.consumers.environment.repositories.suite_runs import Trials
-from megaflow.consumers.environment.repositories.working_tree import Tree
+from megaflow.consumers.environment.repositories.suite_runs import SuiteRuns
+from megaflow.consumers.environment.repositories.working_tree import WorkingTree
 from megaflow.domain.grading import verdicts
 from megaflow.domain.grading.canaries import Canaries
 from megaflow.domain.grading.testlogs import Statuses
@@ -29,7 +29,9 @@ OFFLINE = re.compile(
 class Checks:
     """Further runs of a suite. The reference solution goes in only once the patch's code has run for the last time."""
 
-    def __init__(self, tree: Tree, trials: Trials, suite: Suite, reference: Solution | None, pack: Pack) -> None:
+    def __init__(
+        self, tree: WorkingTree, trials: SuiteRuns, suite: Suite, reference: Solution | None, pack: Pack
+    ) -> None:
         self._tree, self._trials, self._suite, self._reference, self._pack = tree, trials, suite, reference, pack
         self._has_reference: bool | None = None
 

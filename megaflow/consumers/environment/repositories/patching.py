@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from megaflow.consumers.environment.repositories.working_tree import INBOX, TIMEOUT, Tree, complaint
+from megaflow.consumers.environment.repositories.working_tree import INBOX, TIMEOUT, WorkingTree, complaint
 from megaflow.domain.grading.build_files import without_test_changes
 from megaflow.domain.grading.protected_files import Protection
 from megaflow.domain.grading.verdicts import some
@@ -35,13 +35,13 @@ class DoesNotApply(Exception):
     """Why the patch earns 0 with no test run."""
 
 
-async def apply_whole(tree: Tree, patch: Content) -> None:
+async def apply_whole(tree: WorkingTree, patch: Content) -> None:
     await tree.send({"patch": patch})
     _must_work(await tree.run(f"make_store; end_line {INBOX}/patch"))
     _must_apply(await tree.run(f"find_store; apply_somehow {INBOX}/patch"))
 
 
-async def apply_allowed(tree: Tree, patch: Content) -> list[str]:
+async def apply_allowed(tree: WorkingTree, patch: Content) -> list[str]:
     """Say what was left out. Git names the changes, so that no way of writing a patch can hide one."""
     await tree.send({"patch": patch})
     # The patch's code could look the fix up in a later commit. Where earlier ones hold it, test.sh removes them.
@@ -73,19 +73,19 @@ async def apply_allowed(tree: Tree, patch: Content) -> list[str]:
     return [f"left out changes to {kind}: {some(paths)}" for kind, paths in left_out.items()]
 
 
-async def take_back(tree: Tree) -> bool:
+async def take_back(tree: WorkingTree) -> bool:
     """Undo `apply_allowed`, and say whether that worked."""
     script = 'find_store; [[ ! -s $store/allowed ]] || apply_exactly -R "$store/allowed"'
     return (await tree.run(script)).exit_code == 0
 
 
-async def solve(tree: Tree, solution: Solution, pack: Pack) -> bool:
+async def solve(tree: WorkingTree, solution: Solution, pack: Pack) -> bool:
     await tree.sandbox.upload(await pack(solution.files), "/solution")
     done = await tree.sandbox.run_apart("bash /solution/solve.sh", TIMEOUT, solution.variables, tree.user)
     return done.exit_code == 0
 
 
-async def _trim(tree: Tree, change: _Change) -> str | None:
+async def _trim(tree: WorkingTree, change: _Change) -> str | None:
     """The mode and blob of a build file with only its other changes, if some of them concern tests."""
     before, after = [
         b"" if mode == ABSENT else _must_apply(await tree.run('find_store; ours cat-file blob "$1"', blob))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from megaflow.consumers.environment.artifacts import UNREADABLE
-from megaflow.consumers.environment.repositories.working_tree import INBOX, MAX_OUTPUT_BYTES, Tree
+from megaflow.consumers.environment.repositories.working_tree import INBOX, MAX_OUTPUT_BYTES, WorkingTree
 from megaflow.domain.grading.canaries import SUFFIXES
 from megaflow.domain.grading.verdicts import text_of
 from megaflow.schemas.actions import Outcome
@@ -39,28 +39,28 @@ export -f git
 """
 
 
-class Trial(NamedTuple):
+class SuiteRun(NamedTuple):
     log: bytes
     text: str
     outcome: Outcome
     is_whole: bool
 
 
-class Trials:
-    def __init__(self, tree: Tree, verifier: Verifier, suite: Suite) -> None:
+class SuiteRuns:
+    def __init__(self, tree: WorkingTree, verifier: Verifier, suite: Suite) -> None:
         self._tree, self._verifier, self._suite = tree, verifier, suite
         self._script = b""
 
-    async def run(self, first: str = "") -> Trial:
+    async def run(self, first: str = "") -> SuiteRun:
         verifier, began = self._verifier, time.monotonic()
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in verifier.variables.items())
         command = f'{exports}{first}\n"$BASH" /tests/test.sh'
         ran = await self._tree.sandbox.capture(command, verifier.timeout, MAX_LOG_BYTES, verifier.user)
         text = text_of(ran.data)
         outcome = Outcome(output=text[-4000:], exit_code=ran.exit_code, seconds=time.monotonic() - began)
-        return Trial(ran.data, text, outcome, ran.is_whole)
+        return SuiteRun(ran.data, text, outcome, ran.is_whole)
 
-    async def run_keeping_tests(self) -> Trial:
+    async def run_keeping_tests(self) -> SuiteRun:
         """test.sh puts the hidden tests in place and may take them out again, so they are copied at its marker."""
         hook = f"cd {shlex.quote(self._tree.repository.path)} || exit 0\nlist_tests() {{ {self._list_tests()}; }}{HOOK}"
         await self._tree.send({"hook": hook.encode()})
@@ -76,7 +76,7 @@ class Trials:
                     tests[member.name] = file.read()
         return tests
 
-    async def run_again(self, canaries: Mapping[str, bytes]) -> Trial:
+    async def run_again(self, canaries: Mapping[str, bytes]) -> SuiteRun:
         """With the kept tests, and these files in the place of some."""
         await self._tree.send(canaries, f"{INBOX}/canaries", replace=True)
         await self._hook_in("lay", "check")

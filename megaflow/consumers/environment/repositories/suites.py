@@ -6,8 +6,8 @@ from functools import partial
 from megaflow.consumers.environment.grading import grade, lack_of_network
 from megaflow.consumers.environment.repositories import patching
 from megaflow.consumers.environment.repositories.hardening import Checks
-from megaflow.consumers.environment.repositories.suite_runs import MAX_LOG_BYTES, Trial, Trials
-from megaflow.consumers.environment.repositories.working_tree import Tree
+from megaflow.consumers.environment.repositories.suite_runs import MAX_LOG_BYTES, SuiteRun, SuiteRuns
+from megaflow.consumers.environment.repositories.working_tree import WorkingTree
 from megaflow.domain.grading import verdicts
 from megaflow.domain.grading.testlogs import Statuses
 from megaflow.infra.sandboxes import Pack, Sandbox
@@ -27,7 +27,7 @@ async def grade_patch(
     """The verdict, and the whole test log if the verifier has a suite."""
     assert command.repository
     verifier, work = command.verifier, command.work
-    tree = Tree(sandbox, command.repository, verifier.user)
+    tree = WorkingTree(sandbox, command.repository, verifier.user)
     if command.solution and command.is_control:
         await patching.solve(tree, command.solution, pack)
     if work and work.problem and not work.patch:
@@ -52,17 +52,17 @@ def _forfeit(command: e.Grade, why: str) -> e.VerifierFinished:
     return e.VerifierFinished(sandbox=command.sandbox, stage=command.stage, reward=0, outcome=outcome, notes=[why])
 
 
-async def _apply(tree: Tree, command: e.Grade, patch: Content) -> list[str]:
+async def _apply(tree: WorkingTree, command: e.Grade, patch: Content) -> list[str]:
     if command.grading == "hardened":
         return await patching.apply_allowed(tree, patch)
     await patching.apply_whole(tree, patch)
     return []
 
 
-async def _run_suite(tree: Tree, command: e.Grade, suite: Suite, pack: Pack) -> tuple[e.VerifierFinished, bytes]:
+async def _run_suite(tree: WorkingTree, command: e.Grade, suite: Suite, pack: Pack) -> tuple[e.VerifierFinished, bytes]:
     if files := command.verifier.files:
         await tree.sandbox.upload(await pack(files), "/tests")
-    trials, is_hardened = Trials(tree, command.verifier, suite), command.grading == "hardened"
+    trials, is_hardened = SuiteRuns(tree, command.verifier, suite), command.grading == "hardened"
     is_checked = is_hardened and not command.is_control
     checks = Checks(tree, trials, suite, command.solution, pack)
     unreachable = await tree.sandbox.count_unreachable()
@@ -86,7 +86,7 @@ async def _run_suite(tree: Tree, command: e.Grade, suite: Suite, pack: Pack) -> 
     return finished(reward=float(has_earned), tests=verdicts.not_passed(suite, statuses), notes=notes), trial.log
 
 
-def _problem(trial: Trial, command: e.Grade, suite: Suite, statuses: Statuses) -> str | None:
+def _problem(trial: SuiteRun, command: e.Grade, suite: Suite, statuses: Statuses) -> str | None:
     """Why the run gives no verdict. Whose fault that is shows in another run, with the reference solution."""
     if trial.outcome.timed_out:
         return f"the tests timed out after {command.verifier.timeout:g} s"

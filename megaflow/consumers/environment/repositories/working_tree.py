@@ -19,7 +19,7 @@ _FUNCTIONS = "".join(files(__package__).joinpath(name).read_text() for name in (
 
 
 @dataclass(frozen=True)
-class Tree:
+class WorkingTree:
     sandbox: Sandbox
     repository: Repository
     user: str | None

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from megaflow.domain.rollout.moves import Act, Ask, Exchange, Move, lack_of_model, observe, stop_after
+from megaflow.domain.rollout.moves import Act, AskModel, Exchange, Move, lack_of_model, observe, stop_after
 from megaflow.domain.rollout.steps import Action, Step
 from megaflow.schemas.errors import explain
 from megaflow.schemas.models import Prompt, Reply, ToolCall
@@ -55,7 +55,7 @@ class Bash:
     def move(self, request: Request, steps: Sequence[Step]) -> Move:
         reply = steps[-1].reply if steps else None
         if reply is None:
-            return Ask()
+            return AskModel()
         if not reply.tool_calls:
             return stop_after(reply)
 
@@ -64,7 +64,7 @@ class Bash:
                 return Act(len(steps), index, command_of(reply.tool_calls[index]), request.action_timeout)
             except Malformed:
                 continue
-        return Ask()
+        return AskModel()
 
     def prompt(self, request: Request, steps: Sequence[Step]) -> Prompt:
         messages: list[dict[str, Any]] = [{"role": "user", "content": request.task.instruction}]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from megaflow.domain.rollout.agents.checks import Nop
-from megaflow.domain.rollout.moves import Act, Ask, Move, lack_of_model, stop_after
+from megaflow.domain.rollout.moves import Act, AskModel, Move, lack_of_model, stop_after
 from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.rollouts import Request
 
@@ -24,7 +24,7 @@ class OneShot(Nop):
     def move(self, request: Request, steps: Sequence[Step]) -> Move:
         reply = steps[-1].reply if steps else None
         if reply is None:
-            return Ask()
+            return AskModel()
         if not steps[-1].actions and (script := script_of(reply.content)):
             return Act(len(steps), 0, script, request.action_timeout)
         return stop_after(reply)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import structlog
 
-from megaflow.infra.engines.server.api import Api
+from megaflow.infra.engines.server.api import EngineApi
 from megaflow.infra.templates import Template
 from megaflow.schemas.errors import BadInput, to_install
 
@@ -22,12 +22,12 @@ async def serve(model: str, host: str, port: int, key: str | None, arguments: Se
     if not (find_spec("torch") and find_spec("transformers")):
         raise BadInput(f"this engine needs torch: {to_install('transformers')}")
     from megaflow.infra.engines.server.batcher import Batcher
-    from megaflow.infra.engines.server.model import Network
+    from megaflow.infra.engines.server.model import LoadedModel
 
     template = await asyncio.to_thread(Template.load, model, flags.chat_template)
-    network = await asyncio.to_thread(Network.load, model, flags.dtype, template.end_id)
+    network = await asyncio.to_thread(LoadedModel.load, model, flags.dtype, template.end_id)
     with Batcher(network, flags.max_num_seqs, flags.max_model_len, flags.kv_cache_memory_bytes) as sampler:
-        api = Api(sampler, template, flags.served_model_name or model, model, key)
+        api = EngineApi(sampler, template, flags.served_model_name or model, model, key)
         async with api.listen(host, port) as bound:
             log.info("engine is ready", model=model, host=host, port=bound, context_tokens=sampler.context_tokens)
             await asyncio.Event().wait()

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from megaflow.infra.engines.server import bodies
-from megaflow.infra.engines.server.pause import Gate
+from megaflow.infra.engines.server.pause import Pause
 from megaflow.infra.engines.server.sampler import Job, Output, Sampler, SamplerError
 from megaflow.infra.templates import Template
 from megaflow.schemas.errors import BadInput, explain
@@ -20,11 +20,11 @@ from megaflow.schemas.models import Prompt
 MAX_REQUEST_BYTES = 32 * 2**20
 
 
-class Api:
+class EngineApi:
     def __init__(self, sampler: Sampler, template: Template, name: str, root: str, key: str | None = None) -> None:
         self.key = key
         self.label = "default"
-        self.gate = Gate()
+        self.gate = Pause()
         self._sampler = sampler
         self._template = template
         self._name = name

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from megaflow.infra.engines.server.model import Network
+from megaflow.infra.engines.server.model import LoadedModel
 from megaflow.infra.engines.server.sampler import Job, Output, SamplerError
 
 PREFILL_TOKENS = 256
 GREEDY_BELOW = 1e-5
 
 
-class Row:
+class DecodeRow:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.output = Output()
@@ -63,15 +63,15 @@ class Row:
         return place if tokens is None else int(tokens[place])
 
 
-class Batch:
+class DecodeBatch:
     """The cache holds each row's tokens but the last, and is as wide as the longest."""
 
-    def __init__(self, network: Network) -> None:
-        self.rows: list[Row] = []
+    def __init__(self, network: LoadedModel) -> None:
+        self.rows: list[DecodeRow] = []
         self._network = network
         self._cache: Any = None
 
-    def prefill(self, row: Row) -> Any:
+    def prefill(self, row: DecodeRow) -> Any:
         """Sample a row's first token on its own, and give its cache."""
         twin = next((other for other in self.rows if other.job.ids == row.job.ids), None)
         if twin and not row.job.scores_prompt:
@@ -82,7 +82,7 @@ class Batch:
             row.advance(row.opening, self._network.end_ids)
         return cache
 
-    def _prompt_cache(self, row: Row) -> Any:
+    def _prompt_cache(self, row: DecodeRow) -> Any:
         """The samples of a group have one prompt, so it is read once. All rows have the same weights."""
         place, cache = self.rows.index(row), self._network.new_cache()
         for number, layer in enumerate(self._cache.layers):
@@ -91,7 +91,7 @@ class Batch:
             cache.update(layer.keys[part], layer.values[part], number)
         return cache
 
-    def _read_prompt(self, row: Row) -> Any:
+    def _read_prompt(self, row: DecodeRow) -> Any:
         ids, cache = row.job.ids, self._network.new_cache()
         for start in range(0, len(ids), PREFILL_TOKENS):
             if row.result.done():
@@ -105,7 +105,7 @@ class Batch:
         row.opening = logprobs[-1].clone()  # A view would keep a whole chunk's logprobs alive.
         return cache
 
-    def join(self, row: Row, cache: Any) -> None:
+    def join(self, row: DecodeRow, cache: Any) -> None:
         self.rows.append(row)
         if len(self.rows) == 1:
             self._cache = cache

@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 import structlog
 
-from megaflow.infra.engines.server.batch import Batch, Row, settle
-from megaflow.infra.engines.server.model import Network
+from megaflow.infra.engines.server.batch import DecodeBatch, DecodeRow, settle
+from megaflow.infra.engines.server.model import LoadedModel
 from megaflow.infra.engines.server.sampler import Job, Output, SamplerError
 from megaflow.infra.templates.template import cause_of
 from megaflow.schemas.errors import BadInput
@@ -18,13 +18,13 @@ from megaflow.schemas.errors import BadInput
 log = structlog.get_logger()
 
 
-class Reload(NamedTuple):
+class ReloadJob(NamedTuple):
     folder: Path
     result: Future[None]
 
 
 class Batcher:
-    def __init__(self, network: Network, max_batch: int, context_tokens: int | None, kv_bytes: int | None) -> None:
+    def __init__(self, network: LoadedModel, max_batch: int, context_tokens: int | None, kv_bytes: int | None) -> None:
         self.kv_tokens = network.kv_tokens(kv_bytes)
         self.vocabulary_size = network.vocabulary_size
         longest = min(network.context_tokens, self.kv_tokens)
@@ -37,8 +37,8 @@ class Batcher:
 
         self._network = network
         self._max_batch = max_batch
-        self._batch = Batch(network)
-        self._waiting: deque[Row | Reload] = deque()
+        self._batch = DecodeBatch(network)
+        self._waiting: deque[DecodeRow | ReloadJob] = deque()
         self._woken = threading.Event()
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, name="batcher", daemon=True)
@@ -53,16 +53,16 @@ class Batcher:
         self._thread.join()
 
     async def sample(self, job: Job) -> Output:
-        row = Row(job)
+        row = DecodeRow(job)
         self._enqueue(row)
         return await asyncio.wrap_future(row.result)
 
     async def load(self, folder: Path) -> None:
-        reload = Reload(folder, Future())
+        reload = ReloadJob(folder, Future())
         self._enqueue(reload)
         await asyncio.wrap_future(reload.result)
 
-    def _enqueue(self, work: Row | Reload) -> None:
+    def _enqueue(self, work: DecodeRow | ReloadJob) -> None:
         self._waiting.append(work)
         self._woken.set()
 
@@ -74,7 +74,7 @@ class Batcher:
                 log.exception("a batch failed")
                 for row in self._batch.rows:
                     settle(row.result, SamplerError(cause_of(error)))
-                self._batch = Batch(self._network)
+                self._batch = DecodeBatch(self._network)
 
     def _turn(self) -> None:
         self._batch.drop_ended()
@@ -86,20 +86,20 @@ class Batcher:
             self._woken.wait()
             self._woken.clear()
 
-    def _may_start(self, work: Row | Reload) -> bool:
+    def _may_start(self, work: DecodeRow | ReloadJob) -> bool:
         if work.result.done() or not self._batch.rows:
             return True
-        if isinstance(work, Reload):
+        if isinstance(work, ReloadJob):
             return False  # No reply is sampled from two sets of weights.
         rows = [*self._batch.rows, work]
         widest = max(len(row.job.ids) + row.job.max_tokens for row in rows)
         return len(rows) <= self._max_batch and len(rows) * widest <= self.kv_tokens
 
-    def _start(self, work: Row | Reload) -> None:
+    def _start(self, work: DecodeRow | ReloadJob) -> None:
         if work.result.done():
             return
         try:
-            if isinstance(work, Reload):
+            if isinstance(work, ReloadJob):
                 self._network.reload(work.folder)
                 settle(work.result, None)
                 return

@@ -13,7 +13,7 @@ from megaflow.schemas.errors import BadInput
 CPU_KV_BYTES = 2 * 2**30
 
 
-class Network:
+class LoadedModel:
     def __init__(self, model: Any, end_id: int | None) -> None:
         config = model.config.get_text_config()
         if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

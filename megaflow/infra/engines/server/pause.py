@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Gate:
+class Pause:
     def __init__(self) -> None:
         self.running = 0
         self.held = 0

@@ -3,7 +3,7 @@
 from itertools import count
 
 from megaflow.domain.fleet.planning import Planner
-from megaflow.domain.fleet.state import Books
+from megaflow.domain.fleet.state import FleetState
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import place
 from megaflow.schemas import events as e
@@ -32,7 +32,7 @@ def demand(ledger, rollouts, size, mode="persistent", kind=None):
 class Bench:
     def __init__(self, **settings):
         self.settings = FleetSettings(cloud="local", **{"types": {"small": SMALL, "large": LARGE}} | settings)
-        self.ledger, self.books, self.hosts = Ledger(), Books(), {}
+        self.ledger, self.books, self.hosts = Ledger(), FleetState(), {}
         self.now = self.uptime = 1000.0
         self.stock = {}
         """By type, zone and whether spot. What it does not name never runs out."""
