@@ -1,0 +1,140 @@
+"""The events on `hosts`."""
+
+from pydantic import Field
+
+from megaflow.schemas.events.base import Payload
+from megaflow.schemas.files import Files
+from megaflow.schemas.models import Reply
+from megaflow.schemas.programs import Program
+from megaflow.schemas.repositories import Grading, Repository
+from megaflow.schemas.rollouts import Work
+from megaflow.schemas.tasks import Environment, Solution, Stage, Verifier
+
+SOLUTION_SECONDS = 3600
+"""How long a reference solution may run when it serves to check a verifier."""
+
+
+class Command(Payload):
+    sandbox: int
+    stage: int = 0
+
+
+class Open(Command):
+    """Answered by `env.ready`, or as every command may be, by `env.lost`."""
+
+    type = "sandbox.open"
+    environment: Environment
+    repository: Repository | None = None
+    """To be made ready for an agent."""
+    grading: Grading = "official"
+    agent: str | None = None
+    """The program that will run in it."""
+    program: Program | None = None
+
+
+class Execute(Command):
+    """Answered by `action.executed`."""
+
+    type = "sandbox.execute"
+    step: int
+    action: int
+    command: str
+    timeout: float
+    solution: Files | None = None
+
+
+class Launch(Command):
+    """Answered, as `sandbox.respond` is, by the program's next call or by its exit."""
+
+    type = "sandbox.launch"
+    attempt: int
+    step: int
+    """The one that its first call is."""
+    instruction: str
+    model: str
+    timeout: float
+    is_last_stage: bool = False
+
+
+class Respond(Command):
+    """Hands a program the model's reply."""
+
+    type = "sandbox.respond"
+    step: int
+    reply: Reply
+    timeout: float
+
+
+class Advance(Command):
+    """Answered by `stage.started`."""
+
+    type = "sandbox.advance"
+    previous: Verifier
+    """Run first if it has not been, so that a rebuilt sandbox has its effects too."""
+    next: Stage
+    timeout: float
+
+
+class Collect(Command):
+    """Answered by `work.collected`."""
+
+    type = "sandbox.collect"
+    folder: str = Field(pattern=r"^runs/")
+    """Where in the blob store the work goes."""
+    artifacts: list[str] = []
+    submission: str | None = None
+    """Stands in for the patch that the repository holds."""
+    push_as: str | None = None
+    """The tag for an image of the sandbox."""
+
+
+class Grade(Command):
+    """Answered by `verifier.finished`."""
+
+    type = "sandbox.grade"
+    verifier: Verifier
+    folder: str = Field(default="runs/-", pattern=r"^runs/")
+    repository: Repository | None = None
+    grading: Grading = "official"
+    work: Work | None = None
+    """To be put into this fresh sandbox first."""
+    solution: Solution | None = None
+    """It shows whether the tests work at all, and which of their results are not the agent's doing."""
+    is_control: bool = False
+    """The agent has not touched this sandbox, and what is asked is whether the verifier can give a reward."""
+    workplace: Environment | None = None
+    """For the control of a separate verifier: where the solution runs, and leaves `artifacts`."""
+    artifacts: list[str] = []
+    may_want_network: bool = False
+    """This sandbox has none, and the task set's own harness gives its tests one."""
+
+
+class Close(Command):
+    """Removes the sandbox. It has no answer."""
+
+    type = "sandbox.close"
+
+
+class Prefetch(Payload):
+    """Get the images of a task that is soon to start."""
+
+    type = "host.prefetch"
+    environment: Environment
+
+
+class Warm(Payload):
+    """Open a sandbox for the rollout that is its subject, which is soon to start. A host may ignore it."""
+
+    type = "host.warm"
+    environment: Environment
+    agent: str
+    program: Program | None = None
+    seconds: float = Field(ge=0)
+    """How long to keep it from now on. With 0 it is closed."""
+
+
+class Drain(Payload):
+    """Take no more sandboxes, and give up those that are still open after `seconds`."""
+
+    type = "host.drain"
+    seconds: float = Field(ge=0)
