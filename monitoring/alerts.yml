@@ -1,4 +1,4 @@
-# Alerts for one deployment, whose workers are scraped as the job `megaflow`. docs/monitoring.md says what to do about each.
+# Alerts for one deployment, whose workers are scraped as the job `megaflow`. docs/reference/monitoring.md says what to do about each.
 groups:
   - name: megaflow
     rules:

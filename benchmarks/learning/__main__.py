@@ -26,7 +26,7 @@ def row(result: Result) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
     parser.add_argument("--folder", type=Path, default="build/learning", help="for the runs (default: %(default)s)")
-    parser.add_argument("--picture", type=Path, default="docs/learning.svg", help="(default: %(default)s)")
+    parser.add_argument("--picture", type=Path, default="docs/images/learning.svg", help="(default: %(default)s)")
     options = parser.parse_args()
 
     write_tasks(options.folder / "tasks")

@@ -1,4 +1,4 @@
-"""What a simulation takes as given. docs/simulate.md says where each default comes from."""
+"""What a simulation takes as given. docs/reference/simulate.md says where each default comes from."""
 
 from pathlib import Path
 from typing import Annotated, Self

@@ -37,7 +37,7 @@ def test_type_checkers_see_the_names_that_are_exported():
 
 
 def listed_members():
-    page = (Path(__file__).parents[2] / "docs/client.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/client.md").read_text()
     table = page.partition("## The public surface")[2].partition("\n## ")[0]
     rows = [[re.findall(r"`(\w+)`", cell) for cell in line.split("|")[1:3]] for line in re.findall(r"\n\| `.*", table)]
     return {name: set(members) for names, members in rows for name in names}

@@ -129,7 +129,7 @@ def test_a_fleet_reports_its_hosts_and_every_metric_that_the_rules_and_the_docs_
     for name, matchers in selectors:
         labels = set(re.findall(r'(\w+)="(.*?)"', matchers))
         assert any(it.name == name and it.labels.items() >= labels for it in served), (name, labels)
-    documented = named((MONITORING.parent / "docs" / "monitoring.md").read_text())
+    documented = named((MONITORING.parent / "docs/reference/monitoring.md").read_text())
     declared = named(" ".join(re.findall(r"# TYPE \w+", text)))
     assert declared <= documented <= declared | {it.name for it in served}
 

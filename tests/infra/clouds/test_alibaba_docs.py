@@ -1,4 +1,4 @@
-"""The settings and the policy in docs/alibaba.md, against what the fleet really asks of the cloud."""
+"""The settings and the policy in docs/reference/alibaba.md, against what the fleet really asks of the cloud."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from megaflow.schemas.machines import Offer, Order
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.clouds import open_cloud
 
-PAGE = (Path(__file__).parents[3] / "docs" / "alibaba.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/alibaba.md").read_text()
 
 
 def blocks(language):
