@@ -24,7 +24,7 @@ DEMO_AGENT = $(shell $(BIN)/python -c 'import os, pathlib, tomllib; \
 	settings = tomllib.loads(file.read_text("utf-8-sig")) if file.exists() else {}; \
 	print("" if os.environ.get("MEGAFLOW_MODEL") or settings.get("model") else "--agent oracle")' 2>/dev/null)
 
-.PHONY: demo check test test-models lint bench soak simulate chaos learning schemas pins bubblewrap test-programs
+.PHONY: demo check test test-models lint docs bench soak simulate chaos learning schemas pins bubblewrap test-programs
 
 demo: $(INSTALLED) bubblewrap
 	$(BIN)/megaflow run examples --sandbox local $(DEMO_AGENT)
@@ -39,11 +39,15 @@ test: $(INSTALLED) test-programs
 test-models: $(INSTALLED) test-programs
 	$(BIN)/pytest -m real_model
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, with its generated reference, in build/site. A broken link fails it.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 bench: $(INSTALLED) test-programs
 	$(BIN)/python -m benchmarks.overhead

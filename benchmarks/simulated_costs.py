@@ -1,4 +1,4 @@
-"""Prints the tables of docs/reference/simulate.md: how the simulated cost of 2,000 tasks moves with settings and inputs."""
+"""Prints the tables of docs/reference/simulate.md: how the cost of 2,000 tasks moves with settings and inputs."""
 
 import asyncio
 
