@@ -9,7 +9,7 @@ from pathlib import Path
 from megaflow.cli.lookup import pruned, unknown
 from megaflow.cli.terminal import say, tell
 from megaflow.consumers.model.checkpoint_copies import folder_of
-from megaflow.domain.tokens.weight_history import WeightHistories
+from megaflow.consumers.weight_events import WeightHistories
 from megaflow.producers import pruning
 from megaflow.projections.index_file import delete_index
 from megaflow.schemas.errors import BadInput, MegaFlowError

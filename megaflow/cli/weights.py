@@ -2,7 +2,7 @@
 
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import one_line, say, tell
-from megaflow.domain.tokens.weight_history import WeightHistories
+from megaflow.consumers.weight_events import WeightHistories
 from megaflow.producers.weight_publishing import NoGateway, Refused, publish, update_of
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect

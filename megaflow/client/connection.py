@@ -14,7 +14,8 @@ from megaflow.client.requester import Requester
 from megaflow.client.tracking import Tracker
 from megaflow.client.waiting import Waiting
 from megaflow.client.workers import AvailableWorkers
-from megaflow.domain.tokens.weight_history import WeightHistories, WeightHistory
+from megaflow.consumers.weight_events import WeightHistories
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.producers import weight_publishing
 from megaflow.producers.batches import new_name
 from megaflow.producers.run_names import claim_name

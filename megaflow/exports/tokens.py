@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from megaflow.consumers.weight_events import WeightHistories
 from megaflow.domain.tokens.sequences import merge_rate, merging
-from megaflow.domain.tokens.weight_history import WeightHistories
 from megaflow.exports import Counts, Format
 from megaflow.exports.candidates import Candidate, LeftOut, Reason
 from megaflow.exports.token_rows import rows_of

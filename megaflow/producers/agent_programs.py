@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.consumers.environment.programs import kits_of
-from megaflow.domain.rollout.agents import AGENTS
+from megaflow.domain.rollout.agents import AGENTS, unknown
 from megaflow.infra.scaffolds import NAMES, Assignment, scaffold
 from megaflow.infra.scaffolds.kits import Kits
 from megaflow.producers.agent_secrets import refuse_secrets, without_model_key
@@ -20,6 +20,8 @@ def program_of(agent: str, settings: Settings, bundler: Bundler) -> Program | No
     for name, section in settings.agents.items():
         _check(name, section)
     own = settings.agents.get(agent, AgentSettings())
+    if not own.command and agent not in (*AGENTS, *NAMES):
+        raise BadInput(unknown(agent, NAMES))
     config = settings.agent_config or own.config
     if own == AgentSettings() and not config:
         return None

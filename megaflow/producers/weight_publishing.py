@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.bus.stream import Stream
-from megaflow.domain.tokens.weight_history import WeightHistories, WeightHistory, letter_of
+from megaflow.consumers.weight_events import WeightHistories, letter_of
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.projections.status import workers
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, explain

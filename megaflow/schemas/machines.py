@@ -11,6 +11,10 @@ Mode = Literal["persistent", "ephemeral"]
 """Whether a rollout shares a warm host, or gets a new instance that is destroyed after it."""
 
 UNLIMITED = 2**50
+MOST_SANDBOXES = 1000
+"""On a host that only size limits."""
+MAX_AMOUNT = 100
+"""The most instances in one order."""
 
 
 class Size(Data):

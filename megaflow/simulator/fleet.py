@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from megaflow.consumers.environment.machine import MOST_SANDBOXES
 from megaflow.domain.fleet.planning import SETTLING, Planner
 from megaflow.domain.fleet.state import FleetState
 from megaflow.domain.scheduling.ledger import Entry
@@ -10,6 +9,7 @@ from megaflow.infra.clouds.simulated import SimulatedCloud
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
+from megaflow.schemas.machines import MOST_SANDBOXES
 from megaflow.simulator.hosts import Hardware
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.world import World

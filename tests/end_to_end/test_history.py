@@ -13,7 +13,7 @@ from megaflow.bus import Message
 from megaflow.bus.sqlite import SqliteBus
 from megaflow.cli.prune import prune
 from megaflow.consumers.model.checkpoint_copies import folder_of
-from megaflow.domain.tokens.weight_history import announce
+from megaflow.consumers.weight_events import announce
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.schemas.events import WeightsUpdated
 from megaflow.schemas.settings import Settings

@@ -16,11 +16,13 @@ from megaflow.consumers.agent.bookmark import Bookmark
 from megaflow.consumers.agent.model_calls import Caller
 from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.roster import Roster
+from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.fold import Send, apply, decide, start
 from megaflow.domain.rollout.prompts import question
 from megaflow.domain.rollout.spending import charge
 from megaflow.domain.rollout.state import NO_SLOT, RolloutState
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
+from megaflow.infra import scaffolds
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
@@ -56,7 +58,7 @@ class LiveRollout:
     """Whether the blob store has been asked for an earlier result."""
     result: e.TrajectoryStored | None = None
     trouble: e.RolloutFailed | None = None
-    """The ending to write, after one of its events could not be read or handled."""
+    """The ending to write, when this worker cannot go on with it."""
     job: asyncio.Task[None] | None = None
     job_key: Hashable = None
 
@@ -231,11 +233,12 @@ class OwnedPartition:
         if live.result:
             self._set_job(live, ("finish", rollout.slot), partial(self._finish, live, []))
             return []
+        scaffold_memory_mb = self._look_up_scaffold(live)
         if live.trouble and not (rollout.verdict or rollout.ending):
             self._set_job(live, None)
             return self._unsent(live, [Send(ROLLOUTS, live.trouble)])
 
-        plan = decide(rollout, self._roster.now - live.since, self._host_absence(live))
+        plan = decide(rollout, self._roster.now - live.since, self._host_absence(live), scaffold_memory_mb)
         live.deadline = plan.deadline
         if plan.finish:
             self._set_job(live, ("finish", rollout.slot), partial(self._finish, live, plan.sends))
@@ -245,6 +248,16 @@ class OwnedPartition:
         else:
             self._set_job(live, None)
         return self._unsent(live, plan.sends)
+
+    def _look_up_scaffold(self, live: LiveRollout) -> int:
+        """Return the memory that it adds to a new sandbox. If it is not installed, an event fails the rollout."""
+        rollout, request = live.rollout, live.rollout.request
+        if not rollout.is_program or rollout.sandbox.host or rollout.verdict or rollout.ending:
+            return 0
+        if found := scaffolds.scaffold(request.agent, request.program):
+            return found.memory_mb
+        live.trouble = e.RolloutFailed(cause=Cause.BAD_REQUEST, detail=agents.unknown(request.agent, scaffolds.NAMES))
+        return 0
 
     def _unsent(self, live: LiveRollout, sends: list[Send]) -> list[OutgoingEvent]:
         wanted = {_identity(send.data): send for send in sends}

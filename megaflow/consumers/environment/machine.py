@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megaflow.schemas.fleet_settings import HostSettings
-from megaflow.schemas.machines import Size
-
-MOST_SANDBOXES = 1000
-"""On a host that only size limits."""
+from megaflow.schemas.machines import MOST_SANDBOXES, Size
 
 
 def available_memory_mb() -> int:

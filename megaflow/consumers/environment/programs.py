@@ -6,12 +6,13 @@ from pathlib import Path
 
 from megaflow.consumers.environment.endpoint import DETACH, SOCKET, Pending, SandboxEndpoint
 from megaflow.consumers.environment.queries import Queries
-from megaflow.infra.sandboxes import MAX_STRETCH, Mounts, Pack, Sandbox, SandboxWrecked
+from megaflow.infra.sandboxes import Mounts, Pack, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Assignment, Kit, Scaffold, Start
 from megaflow.infra.scaffolds.kits import Kits
 from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
+from megaflow.schemas.events import MAX_STRETCH
 from megaflow.schemas.files import Files
 from megaflow.schemas.models import Reply
 from megaflow.schemas.programs import Exit, Program

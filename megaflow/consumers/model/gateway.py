@@ -17,7 +17,7 @@ from megaflow.consumers.model.rate_limits import Rates
 from megaflow.consumers.model.replicas import Replica
 from megaflow.consumers.model.token_in import TokenIn
 from megaflow.consumers.model.weight_labels import WeightLabel
-from megaflow.domain.tokens.weight_history import WeightHistories
+from megaflow.consumers.weight_events import WeightHistories
 from megaflow.infra.engines import Engine, ModelError
 from megaflow.infra.stopwatch import Stopwatch
 from megaflow.schemas import events as e

@@ -17,7 +17,7 @@ from megaflow.consumers.model.loading import load
 from megaflow.consumers.model.pool import POLL
 from megaflow.consumers.model.replicas import Replica
 from megaflow.consumers.model.weight_labels import WeightLabel
-from megaflow.domain.tokens.weight_history import announce
+from megaflow.consumers.weight_events import announce
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e

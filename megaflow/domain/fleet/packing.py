@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from megaflow.consumers.environment.machine import MOST_SANDBOXES
 from megaflow.domain.fleet.state import FleetState
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
-from megaflow.schemas.machines import UNLIMITED, Mode, Offer, Size
+from megaflow.schemas.machines import MOST_SANDBOXES, UNLIMITED, Mode, Offer, Size
 
 SHORTAGE_SECONDS = 300.0
 """How long an offer that ran out is passed over."""

@@ -10,11 +10,10 @@ from megaflow.domain.fleet.packing import Market, PlannedVacancy
 from megaflow.domain.fleet.state import REFUSAL_PAUSE, FleetState, Rental
 from megaflow.domain.scheduling.ledger import NOTHING, Entry, Ledger
 from megaflow.domain.scheduling.placement import suits, waiting
-from megaflow.infra.clouds import MAX_AMOUNT
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
-from megaflow.schemas.machines import UNLIMITED, Mode, Offer, Size
+from megaflow.schemas.machines import MAX_AMOUNT, UNLIMITED, Mode, Offer, Size
 
 SETTLING = 3.0
 """How long a new process listens before it believes that it has heard every host."""

@@ -2,8 +2,6 @@
 
 from megaflow.domain.rollout.state import RolloutState, StageTransition, WorkUnit
 from megaflow.domain.rollout.steps import Action
-from megaflow.infra.sandboxes import PUSH_SECONDS
-from megaflow.infra.scaffolds import scaffold
 from megaflow.schemas import events as e
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.machines import Size
@@ -22,14 +20,13 @@ BUILD_WAITS = 5
 Timed = tuple[e.Command, float]
 
 
-def wanting(rollout: RolloutState) -> e.EnvRequested:
+def wanting(rollout: RolloutState, scaffold_memory_mb: int) -> e.EnvRequested:
     """What the scheduler has to know of the sandbox, to find it a host."""
     request, environment = rollout.request, rollout.environment
-    program = scaffold(request.agent, request.program) if _is_for_the_agent(rollout) else None
     return e.EnvRequested(
         sandbox=rollout.sandbox.number,
         kind="docker" if environment.needs_image or request.task.pushes_image else request.sandbox,
-        size=environment.size + Size(memory_mb=program.memory_mb if program else 0),
+        size=environment.size + Size(memory_mb=scaffold_memory_mb if _is_for_the_agent(rollout) else 0),
         images=environment.image_keys,
         mode=request.mode,
         is_crowded_out=Cause.HOST_CROWDED in rollout.losses,
@@ -92,7 +89,7 @@ def collecting(rollout: RolloutState) -> Timed:
         submission=last.submission if isinstance(last, Exit) and request.grading == "official" else None,
         push_as=rollout.id if request.task.pushes_image else None,
     )
-    return command, COLLECT_SECONDS + PUSH_SECONDS * request.task.pushes_image
+    return command, COLLECT_SECONDS + e.PUSH_SECONDS * request.task.pushes_image
 
 
 def grading(rollout: RolloutState) -> Timed:

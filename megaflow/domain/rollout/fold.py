@@ -20,7 +20,6 @@ from megaflow.domain.rollout.state import (
     WorkUnit,
 )
 from megaflow.domain.rollout.steps import Action, Step, revive, slim, with_new_ids
-from megaflow.infra.sandboxes import MAX_STRETCH
 from megaflow.schemas import events as e
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.programs import Exit, Query
@@ -393,8 +392,13 @@ class RolloutPlan(NamedTuple):
     """The `waited` at which to decide again, and to send again what is still unanswered."""
 
 
-def decide(rollout: RolloutState, waited: float, host_absence: Cause | None) -> RolloutPlan:
-    """`waited` is the time since an event last counted, and `host_absence` says if the sandbox's host is gone."""
+def decide(
+    rollout: RolloutState, waited: float, host_absence: Cause | None, scaffold_memory_mb: int = 0
+) -> RolloutPlan:
+    """`waited` is the time since an event last counted, and `host_absence` says if the sandbox's host is gone.
+
+    `scaffold_memory_mb` is added to the size of a sandbox that is requested for the agent.
+    """
     if rollout.ending:
         return RolloutPlan(_closes([*rollout.abandoned, rollout.sandbox]), finish=True)
 
@@ -403,7 +407,7 @@ def decide(rollout: RolloutState, waited: float, host_absence: Cause | None) -> 
         return RolloutPlan([Send(ROLLOUTS, rollout.verdict)], deadline=resend)
 
     move = _next_move(rollout)
-    sends, deadline = _tend_sandbox(rollout, move, waited, host_absence)
+    sends, deadline = _tend_sandbox(rollout, move, waited, host_absence, scaffold_memory_mb)
     sends += _closes(rollout.abandoned)
 
     ask = None
@@ -417,14 +421,14 @@ def decide(rollout: RolloutState, waited: float, host_absence: Cause | None) -> 
 
 
 def _tend_sandbox(
-    rollout: RolloutState, move: Move | None, waited: float, absence: Cause | None
+    rollout: RolloutState, move: Move | None, waited: float, absence: Cause | None, scaffold_memory_mb: int
 ) -> tuple[list[Send], float]:
     sandbox = rollout.sandbox
     if sandbox.host is None:
         backoff = _backoff(rollout.losses)
         if waited < backoff:
             return [], backoff
-        return [Send(SLOTS, commands.wanting(rollout))], float("inf")
+        return [Send(SLOTS, commands.wanting(rollout, scaffold_memory_mb))], float("inf")
 
     command, timeout = _next_command(rollout, move)
     if absence or waited >= timeout + GRACE:
@@ -446,7 +450,7 @@ def _next_command(rollout: RolloutState, move: Move | None) -> tuple[e.Command |
         return commands.collecting(rollout)
     else:
         command, seconds = commands.grading(rollout)
-    return command, MAX_STRETCH * seconds  # On a busy host, a time-out leaves out the waits for a CPU.
+    return command, e.MAX_STRETCH * seconds  # On a busy host, a time-out leaves out the waits for a CPU.
 
 
 def _request_action(rollout: RolloutState, act: Act) -> e.ActionRequested:

@@ -10,9 +10,6 @@ from typing import Protocol
 from megaflow.schemas.errors import MegaFlowError
 from megaflow.schemas.machines import Instance, Order
 
-MAX_AMOUNT = 100
-"""The most instances in one order."""
-
 
 class Throttled(MegaFlowError):
     """Too many calls. This one did nothing, and may be repeated later."""

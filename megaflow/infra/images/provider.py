@@ -17,8 +17,9 @@ from megaflow.infra.images.fetch import Fetch, FetchContext, LocalImage
 from megaflow.infra.images.names import mirrored
 from megaflow.infra.images.snapshots import snapshot
 from megaflow.infra.images.transfers import UNREACHABLE_TRIES, Transfer
-from megaflow.infra.sandboxes import PUSH_SECONDS, ImageUnavailable, Pack, SandboxLost
+from megaflow.infra.sandboxes import ImageUnavailable, Pack, SandboxLost
 from megaflow.schemas.containers import build_key
+from megaflow.schemas.events import PUSH_SECONDS
 from megaflow.schemas.files import Files
 
 TIDY_SECONDS = 60

@@ -12,12 +12,6 @@ from megaflow.schemas.errors import MegaFlowError
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
 
-PUSH_SECONDS = 3600
-"""How long `Sandbox.push` may take."""
-
-MAX_STRETCH = 20
-"""How many times its time-out a command may take, when other work on the machine keeps it from its CPUs."""
-
 Pack = Callable[[Files], Awaitable[Content]]
 """Turns a task's files into a plain tar file whose members all stay below its root."""
 

@@ -10,10 +10,11 @@ from enum import IntEnum
 from importlib.resources import files
 from typing import Protocol
 
-from megaflow.infra.sandboxes import MAX_STRETCH, SandboxLost, SandboxWrecked
+from megaflow.infra.sandboxes import SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.cpu_wait import CpuWait
 from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, ShellReply
 from megaflow.infra.spool import CHUNK_BYTES, Content, chunks
+from megaflow.schemas.events import MAX_STRETCH
 
 _SCRIPT = files(__package__).joinpath("supervisor.bash").read_bytes()
 

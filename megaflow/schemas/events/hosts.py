@@ -10,6 +10,10 @@ from megaflow.schemas.repositories import Grading, Repository
 from megaflow.schemas.rollouts import Work
 from megaflow.schemas.tasks import Environment, Solution, Stage, Verifier
 
+PUSH_SECONDS = 3600
+"""How long pushing a sandbox as an image may take."""
+MAX_STRETCH = 20
+"""How many times its time-out a command may take, when other work on the machine keeps it from its CPUs."""
 SOLUTION_SECONDS = 3600
 """How long a reference solution may run when it serves to check a verifier."""
 

@@ -5,7 +5,7 @@ import json
 import threading
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
-from megaflow.domain.tokens.weight_history import announce
+from megaflow.consumers.weight_events import announce
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Call, Prompt
 from megaflow.schemas.settings import Settings

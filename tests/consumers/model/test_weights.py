@@ -8,7 +8,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from megaflow.bus import Message
-from megaflow.domain.tokens.weight_history import WeightHistory, announce
+from megaflow.consumers.weight_events import announce
+from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.infra.engines import ModelError
 from megaflow.schemas import events as e
 from megaflow.schemas.settings import S3Settings

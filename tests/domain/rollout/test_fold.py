@@ -2,8 +2,8 @@ import pytest
 
 from megaflow.domain.rollout.fold import FIRST_RESEND, GRACE, MAX_ATTEMPTS, OTHER_TRIES
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
-from megaflow.infra.sandboxes import MAX_STRETCH, PUSH_SECONDS
 from megaflow.schemas import events as e
+from megaflow.schemas.events import MAX_STRETCH, PUSH_SECONDS
 from megaflow.schemas.rollouts import Cause
 from tests.builders import outcome, reply, task
 from tests.domain.rollout.story import Story
@@ -252,9 +252,7 @@ def test_the_agents_clock_counts_its_calls_and_actions_but_not_a_rebuild():
     assert story.executed(exit_code=None, seconds=4).verified(0).ending == graded(0, "timeout")
 
 
-@pytest.mark.parametrize(
-    "request_fields", [{"agent": "unheard-of"}, {"model": None}, {"agent": "oracle", "task": task(solution=None)}]
-)
+@pytest.mark.parametrize("request_fields", [{"model": None}, {"agent": "oracle", "task": task(solution=None)}])
 def test_a_request_that_no_agent_can_take_fails_without_a_sandbox(request_fields):
     story = Story(**request_fields)
 

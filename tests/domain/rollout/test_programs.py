@@ -1,10 +1,15 @@
 """The fold of a rollout whose agent is a program in the sandbox."""
 
+from dataclasses import replace
+
+from megaflow.domain.rollout.fold import decide
 from megaflow.domain.rollout.prompts import question
 from megaflow.domain.rollout.trajectory import trajectory_of
+from megaflow.infra import scaffolds
 from megaflow.schemas import events as e
 from megaflow.schemas.programs import Exit, Query
 from megaflow.schemas.rollouts import Cause
+from tests import builders
 from tests.builders import outcome, reply, task
 from tests.domain.rollout.story import Story
 
@@ -19,7 +24,7 @@ def turn(output):
 
 class ProgramStory(Story):
     def __init__(self, **request):
-        super().__init__(agent="mine", program={"command": "mine"}, **request)
+        super().__init__(**{"agent": "mine", "program": {"command": "mine"}} | request)
 
     @property
     def place(self):
@@ -47,6 +52,33 @@ def test_the_model_is_asked_only_once_the_program_has_called():
     assert story.plan().ask is None
 
     assert story.called([TASK]).plan().ask.step == 1
+
+
+def test_the_same_events_give_the_same_state_with_and_without_the_scaffolds_plug_in(monkeypatch):
+    event = builders.event
+    monkeypatch.setattr(builders, "event", lambda data: replace(event(data), id=data.type, time=""))
+
+    def folded():
+        return ProgramStory(agent="plugged-in", program=None).began().exited(submitted=True).verified(1).rollout
+
+    without = folded()
+    monkeypatch.setitem(scaffolds.NAMES, "plugged-in", "megaflow.infra.scaffolds.command:Command")
+
+    assert without == folded()
+    assert (without.ending.reward, len(without.steps)) == (1, 1)
+
+
+def test_a_rollout_that_failed_for_an_unknown_agent_has_the_trajectory_that_was_stored_for_it():
+    story = Story(agent="hal")
+    assert story.hear(e.RolloutFailed(cause=Cause.BAD_REQUEST, detail="unknown agent 'hal'"))
+
+    assert trajectory_of(story.rollout) == trajectory_of(story.rollout, told_by="nop")
+
+
+def test_a_scaffolds_memory_is_added_to_the_sandbox_that_is_requested():
+    (send,) = decide(ProgramStory().rollout, 0, None, scaffold_memory_mb=500).sends
+
+    assert send.data.size.memory_mb == task().environment.memory_mb + 500
 
 
 def test_a_rebuild_serves_recorded_answers_and_the_model_keeps_seeing_recorded_outputs():

@@ -20,10 +20,10 @@ from megaflow.domain.fleet.planning import FleetPlan, Planner
 from megaflow.domain.fleet.state import REFUSAL_PAUSE, FleetState
 from megaflow.domain.scheduling.ledger import Entry, Ledger
 from megaflow.infra.blobs import Blobs
-from megaflow.infra.clouds import MAX_AMOUNT, Cloud, OutOfStock, Throttled
+from megaflow.infra.clouds import Cloud, OutOfStock, Throttled
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, Outage
-from megaflow.schemas.machines import Order
+from megaflow.schemas.machines import MAX_AMOUNT, Order
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import FLEETS, HOSTS, INSTANCES, SLOTS, books_key
 
