@@ -24,7 +24,7 @@ from megaflow.tasksets.selection import TaskCandidate
 
 __all__ = ["Loaded", "load"]
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 DATA_SETS = [humanevalfix.DATA_SET, *swebench.DATA_SETS, swesmith.DATA_SET, multiswe.DATA_SET, sweflow.DATA_SET]
 
 
