@@ -15,6 +15,9 @@ class Blobs(Protocol):
     async def put(self, key: str, data: Content) -> None:
         """Store durably and atomically: a reader gets all of it or none."""
 
+    async def put_if_absent(self, key: str, data: bytes) -> bool:
+        """As `put`, unless the key has a blob. Of many that try at once, one gets True."""
+
     async def get(self, key: str) -> bytes | None:
         """None when there is no such blob."""
 

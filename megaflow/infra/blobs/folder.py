@@ -33,7 +33,10 @@ class FolderBlobs:
         pass
 
     async def put(self, key: str, data: Content) -> None:
-        await self._off_loop(lambda: _write(self._path(key), data))
+        await self._off_loop(lambda: _write(self._path(key), data, replace=True))
+
+    async def put_if_absent(self, key: str, data: bytes) -> bool:
+        return await self._off_loop(lambda: _write(self._path(key), data, replace=False))
 
     async def get(self, key: str) -> bytes | None:
         return await self._off_loop(lambda: _read(self._path(key)))
@@ -73,7 +76,7 @@ class FolderBlobs:
             raise kind(f"cannot use {error.filename2 or error.filename or self._root}: {error.strerror}") from error
 
 
-def _write(path: Path, data: Content) -> None:
+def _write(path: Path, data: Content, *, replace: bool) -> bool:
     _make_folder(path.parent)
     draft = path.with_name(UNFINISHED + secrets.token_hex(8))
     try:
@@ -81,11 +84,16 @@ def _write(path: Path, data: Content) -> None:
             file.writelines(chunks(data))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError:
+        if replace:
+            draft.replace(path)
+        else:
+            path.hardlink_to(draft)
+    except FileExistsError:
+        return False
+    finally:
         draft.unlink(missing_ok=True)
-        raise
     _sync(path.parent)
+    return True
 
 
 def _read(path: Path) -> bytes | None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from aiobotocore.config import AioConfig
 from aiobotocore.credentials import AioRefreshableCredentials
@@ -24,6 +25,7 @@ GREETING_SECONDS = 10
 DELETES_AT_ONCE = 16
 CHUNK_BYTES = 2**22
 PART_BYTES = 2**25
+ALREADY_THERE = ("PreconditionFailed", "ConditionalRequestConflict", "FileAlreadyExists")
 WRONG_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 
 
@@ -74,6 +76,16 @@ class S3Blobs:
                 await self._client.put_object(Bucket=self._bucket, Key=self._full(key), Body=data[:])
             else:
                 await self._put_in_parts({"Bucket": self._bucket, "Key": self._full(key)}, data)
+
+    async def put_if_absent(self, key: str, data: bytes) -> bool:
+        with self._as_outage():
+            try:
+                await self._client.put_object(Bucket=self._bucket, Key=self._full(key), Body=data, IfNoneMatch="*")
+            except ClientError as error:
+                if _code(error) not in ALREADY_THERE:
+                    raise
+                return False
+        return True
 
     async def get(self, key: str) -> bytes | None:
         parts: list[bytes] = []
@@ -152,6 +164,8 @@ class S3Blobs:
         if role := RamRole.of_this_machine():
             # After the user's own keys, and before any of Amazon's metadata services.
             session.get_component("credential_provider").insert_before("container-role", _RoleProvider(role))
+        if (urlsplit(self._settings.endpoint or "").hostname or "").endswith(".aliyuncs.com"):
+            session.register("before-sign.s3.PutObject", _ask_oss_not_to_overwrite)
         return session.create_client(
             "s3", endpoint_url=self._settings.endpoint, region_name=self._settings.region, config=config
         )
@@ -199,6 +213,13 @@ class S3Blobs:
             if isinstance(error, ClientError) and _code(error) == "KeyTooLongError":
                 raise BadInput(f"a key is too long for {self._name}") from error
             raise Outage(f"cannot use {self._name}: {_cause(error)}") from error
+
+
+def _ask_oss_not_to_overwrite(request: Any, **_: object) -> None:
+    """OSS has a header of its own for that."""
+    if "If-None-Match" in request.headers:
+        del request.headers["If-None-Match"]
+        request.headers["x-oss-forbid-overwrite"] = "true"
 
 
 def _code(error: ClientError) -> str:

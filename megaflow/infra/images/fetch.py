@@ -17,7 +17,7 @@ from docker.errors import NotFound
 
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.images import base_images
-from megaflow.infra.images.build_lock import OpenBlobs, claiming
+from megaflow.infra.images.build_lock import OpenBlobs, build_lock
 from megaflow.infra.images.cache import ImageCache
 from megaflow.infra.images.cache_index import Lease, short
 from megaflow.infra.images.names import pinned
@@ -97,7 +97,7 @@ class Fetch:
             image = image or await self._pull_shared(shared)
         async with AsyncExitStack() as stack:
             if shared and dock.open_blobs and not image:
-                await stack.enter_async_context(claiming(dock.open_blobs, name, self._timeout))
+                await stack.enter_async_context(build_lock(dock.open_blobs, name, self._timeout))
                 image = await self._if_current(await self._find(self._key, shared)) or await self._pull_shared(shared)
             if not image:
                 image = await self._build(await pack(context))

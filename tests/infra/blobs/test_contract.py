@@ -120,3 +120,11 @@ async def test_a_blob_larger_than_one_part_goes_in_and_out_through_a_spool(blobs
 
     assert sha256(await blobs.open("large")) == sha256(spool)
     assert await blobs.open("missing") is None
+
+
+async def test_of_many_that_put_if_absent_one_wins_and_its_blob_stays(blobs):
+    won = await asyncio.gather(*(blobs.put_if_absent("locks/one", b"%d" % number) for number in range(8)))
+
+    assert won.count(True) == 1
+    assert await blobs.get("locks/one") == b"%d" % won.index(True)
+    assert [key async for key in blobs.keys("locks")] == ["locks/one"]

@@ -9,7 +9,6 @@ from structlog.testing import capture_logs
 
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.infra.images import build_lock
-from megaflow.infra.images.build_lock import claiming
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
 from tests.infra.sandboxes.rig import pack, say, unique, use
@@ -69,7 +68,7 @@ async def test_of_many_hosts_one_goes_first_and_the_rest_follow_its_end(blobs):
     order = []
 
     async def want():
-        async with claiming(blobs, "image", 120):
+        async with build_lock.build_lock(blobs, "image", 120):
             order.append("in")
             await asyncio.sleep(0.5)
             order.append("out")
@@ -80,12 +79,12 @@ async def test_of_many_hosts_one_goes_first_and_the_rest_follow_its_end(blobs):
 
 async def test_one_host_takes_over_from_a_builder_that_died(blobs, monkeypatch):
     monkeypatch.setattr(build_lock, "SILENCE_SECONDS", 3)
-    await blobs().put("builds/image/dead", b"building 7")
+    await blobs().put("builds/image/0", b"building 7")
     found = []
 
     async def want():
-        async with claiming(blobs, "image", 120):
-            found.append(await blobs().get("builds/image/dead"))
+        async with build_lock.build_lock(blobs, "image", 120):
+            found.append(await blobs().get("builds/image/0"))
 
     await asyncio.gather(*(want() for _ in range(4)))
     assert found == [b"building 7", None, None, None]
@@ -95,5 +94,9 @@ async def test_a_host_goes_on_alone_past_a_slow_builder_or_a_broken_store(blobs,
     (tmp_path / "file").touch()
     broken = partial(FolderBlobs, tmp_path / "file")
     with capture_logs() as logs:
-        async with claiming(blobs, "image", 120), claiming(blobs, "image", 0.3), claiming(broken, "image", 120):
-            assert [line["event"] for line in logs] == ["building without a claim"] * 2
+        async with (
+            build_lock.build_lock(blobs, "image", 120),
+            build_lock.build_lock(blobs, "image", 0.3),
+            build_lock.build_lock(broken, "image", 120),
+        ):
+            assert [line["event"] for line in logs] == ["building without a lock"] * 2
