@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SecretStr,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from megaflow.schemas.base import Count, Name, Price, SandboxKind, Seconds, Section
@@ -179,10 +188,8 @@ class SamplingSettings(Sampling):
         return fields
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="MEGAFLOW_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
-    )
+class DeploymentSettings(BaseModel):
+    """Where events and blobs are kept."""
 
     home: Annotated[Path, AfterValidator(expand)] = Path("~/.megaflow")
     """The folder for the embedded log, and for blobs unless `blobs` says otherwise."""
@@ -194,6 +201,10 @@ class Settings(BaseSettings):
     s3: S3Settings = S3Settings()
     log_format: Literal["text", "json"] = "text"
     """How workers write their logs, on standard error."""
+
+
+class RunSettings(BaseModel):
+    """Which tasks a run has, and how they are attempted."""
 
     filters: list[str] = []
     """Each is `PATTERN` for a task's name, or `COLUMN=PATTERN`, with a regular expression."""
@@ -227,6 +238,10 @@ class Settings(BaseSettings):
     mode: Mode = "persistent"
     """`ephemeral` gives each rollout a new instance of the fleet."""
 
+
+class WorkerSettings(BaseModel):
+    """How many rollouts run at once, and how workers stop and report."""
+
     concurrency: Count = 8
     """The most rollouts at once in each queue."""
     queues: dict[Name, Count] = {}
@@ -239,6 +254,10 @@ class Settings(BaseSettings):
     """Seconds that a host, and an agent worker, may go on after SIGTERM."""
     metrics: Annotated[str, BeforeValidator(_check_listener)] | None = None
     """`[ADDRESS:]PORT`, where `up` and `worker` serve metrics and health checks. The address defaults to loopback."""
+
+
+class SandboxSettings(BaseModel):
+    """What a host runs, and the fleet that rents hosts."""
 
     sandbox: SandboxKind | None = None
     """Defaults to `docker` when an engine answers, and to `local` otherwise."""
@@ -261,6 +280,10 @@ class Settings(BaseSettings):
     image_repository: str | None = None
     """Where hosts push sandboxes as images, such as registry.example.com/team/tasks."""
 
+
+class ModelSettings(BaseModel):
+    """Where models are served, and the gateways in front of them."""
+
     base_url: BaseUrls | None = None
     """The endpoint for every model that `models` does not list."""
     engine: EngineKind = "openai"
@@ -280,6 +303,14 @@ class Settings(BaseSettings):
     """What a gateway that listens asks of its clients."""
     weights_dir: Annotated[Path, AfterValidator(expand)] | None = None
     """Where checkpoints are copied for the engines, which must see it at the same path. Defaults to one in `home`."""
+
+
+class Settings(ModelSettings, SandboxSettings, WorkerSettings, RunSettings, DeploymentSettings, BaseSettings):
+    """Users give the keys of all groups side by side."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="MEGAFLOW_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
 
     def limit_of(self, queue: str) -> int:
         return self.queues.get(queue, self.concurrency)
