@@ -1,15 +1,14 @@
 """Prints each result, with `!r` so that a task's name cannot drive the terminal."""
 
-import os
+from megaflow.events import EventRouter, TrajectoryStored, TypedEvent, application
 
-from faststream import FastStream
-from faststream.kafka import KafkaBroker
-
-broker = KafkaBroker(os.environ["BROKERS"], logger=None)
-app = FastStream(broker, logger=None)
+router = EventRouter()
 
 
-@broker.subscriber(os.getenv("PREFIX", "") + "results", auto_offset_reset="earliest")
-async def show(event: dict) -> None:
-    if event["type"] == "trajectory.stored":
-        print("{run} {task!r} {status} {reward}".format(**event["data"]), flush=True)
+@router.on(TrajectoryStored)
+async def show(event: TypedEvent[TrajectoryStored]) -> None:
+    result = event.data
+    print(result.run, repr(result.task), result.status, result.reward, flush=True)
+
+
+app = application(router)

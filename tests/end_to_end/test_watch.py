@@ -32,6 +32,7 @@ def shell(megaflow, kafka_cluster, kafka_url, model, tmp_path):
     megaflow.use_model(model)
     megaflow.worker("up")
     variables = {"BROKERS": kafka_cluster.bootstrap, "PREFIX": kafka_url.rpartition("/")[2] + "."}
+    variables |= {"MEGAFLOW_BUS": kafka_url, "MEGAFLOW_HOME": str(megaflow.home)}
     variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE": "1"}
     with ExitStack() as stack:
 
