@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 from megaflow.infra.sandboxes import Capture
 from megaflow.schemas.actions import Outcome
+from megaflow.schemas.sandbox_kinds import LOCAL
 from megaflow.wiring import loop
 from megaflow.wiring.deployment import connect
 from megaflow.wiring.settings import configure_logs, load_settings
@@ -48,7 +49,7 @@ class Sandbox:
 
 
 class Runtime:
-    kind = "local"
+    kind = LOCAL
 
     async def open(self, *_: object) -> Sandbox:
         return Sandbox()

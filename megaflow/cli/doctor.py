@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import get_args
 
 from megaflow.cli.terminal import one_line, say
 from megaflow.domain.rollout.agents.bash import TOOL
@@ -19,13 +18,13 @@ from megaflow.schemas.tasks import Environment
 from megaflow.wiring.clouds import open_cloud
 from megaflow.wiring.deployment import connect, open_blobs
 from megaflow.wiring.models import open_engines, open_remote_gateway
-from megaflow.wiring.workers import open_runtime
+from megaflow.wiring.sandboxes import installed_kinds, open_runtime
 
 
 async def doctor(settings: Settings) -> int:
     are_well = [await _check("blobs", _blobs(settings)), await _check("bus", _bus(settings))]
 
-    kinds = [settings.sandbox] if settings.sandbox else get_args(SandboxKind)
+    kinds = [settings.sandbox] if settings.sandbox else installed_kinds()
     fleet = settings.fleet
     is_host = not fleet or (fleet.cloud == "local" and not fleet.docker_hosts)
     sandboxes = [await _check(kind, _sandbox(settings, kind), is_needed=is_host and len(kinds) == 1) for kind in kinds]

@@ -69,7 +69,9 @@ Mode = Annotated[
 ]
 Queue = Annotated[str | None, Option(metavar="NAME", help="The queue to use. Default: default.")]
 Concurrency = Annotated[int | None, Option(metavar="N", help="The most rollouts at once in a queue. Default: 8.")]
-Sandbox = Annotated[str | None, Option(metavar="docker|local", help="Default: docker, when an engine answers.")]
+Sandbox = Annotated[
+    str | None, Option(metavar="KIND", help="docker, local, or a plug-in's. Default: docker, when an engine answers.")
+]
 DefaultImage = Annotated[str | None, Option(metavar="IMAGE", help="The Docker image for tasks that name none.")]
 Capacity = Annotated[
     int | None,

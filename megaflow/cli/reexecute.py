@@ -7,21 +7,22 @@ from textwrap import indent
 
 from megaflow.cli.terminal import one_line, say, say_json, tell
 from megaflow.consumers.environment.hosted_sandbox import occupy
-from megaflow.domain.rollout.commands import doing
+from megaflow.domain.rollout.commands import doing, opening_for_agent
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.errors import BadInput
-from megaflow.schemas.events import ActionExecuted, Execute, Open
+from megaflow.schemas.events import ActionExecuted, Execute
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import open_blobs
-from megaflow.wiring.workers import choose_runtime, premises
+from megaflow.wiring.sandboxes import choose_runtime
+from megaflow.wiring.workers import premises
 
 
 async def reexecute(rollout: RolloutState, settings: Settings, as_json: bool) -> int:
     if rollout.is_program:
         raise BadInput(f"{rollout.request.agent} runs its commands itself: `megaflow fork` runs it again up to a step")
     recorded = [deed for deed in rollout.deeds if deed.outcome]
-    opening = Open(sandbox=1, environment=rollout.request.task.environment, repository=rollout.request.task.repository)
+    opening = opening_for_agent(rollout)
     differing = 0
     async with AsyncExitStack() as stack:
         blobs = await stack.enter_async_context(open_blobs(settings))

@@ -1,6 +1,6 @@
 """The model and the field types that all stored data builds on."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,7 +15,8 @@ Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 Count = Annotated[int, Field(ge=1, le=10**7)]
 
-SandboxKind = Literal["docker", "local"]
+SandboxKind = Annotated[str, Field(pattern=NAME_PATTERN)]
+"""The name of a kind of sandbox: `docker`, `local`, or a plug-in's."""
 
 
 class Data(BaseModel):

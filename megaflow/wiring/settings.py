@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
 
 from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.sandbox_kinds import BUILT_IN
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.toml import parse_toml
 
@@ -41,11 +42,17 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     try:
         settings = Layered(**flags)
         usual_key = _provider_key(settings.base_url or "")
-        return Layered(**{**flags, "api_key": usual_key}) if usual_key and not settings.api_key else settings
+        if usual_key and not settings.api_key:
+            settings = Layered(**{**flags, "api_key": usual_key})
     except ValidationError as error:
         raise BadInput(f"bad setting in the flags, the MEGAFLOW_* variables or {FILE}: {explain(error)}") from None
     except SettingsError as error:
         raise BadInput(f"a MEGAFLOW_* variable that holds a table must be JSON: {error}") from None
+    if settings.sandbox and settings.sandbox not in BUILT_IN:
+        from megaflow.wiring.sandboxes import refuse_unknown_kind  # It is slow to import, and seldom needed.
+
+        refuse_unknown_kind(settings.sandbox)
+    return settings
 
 
 def _provider_key(base_url: str) -> str | None:

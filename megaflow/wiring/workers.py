@@ -3,8 +3,8 @@
 import asyncio
 import resource
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -23,17 +23,14 @@ from megaflow.consumers.roster import SILENT, Roster
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.engines import Models
 from megaflow.infra.sandboxes import Runtime
-from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.infra.scaffolds.kits import Kits
-from megaflow.schemas.base import SandboxKind
-from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import Heartbeat, Role
-from megaflow.schemas.networks import Destination
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.clouds import open_cloud, relays
-from megaflow.wiring.deployment import Deployment, open_blobs
+from megaflow.wiring.deployment import Deployment
 from megaflow.wiring.home_hosts import HomeHosts
 from megaflow.wiring.models import open_gateway, open_remote_gateway
+from megaflow.wiring.sandboxes import choose_runtime
 
 ROLES: tuple[Role, ...] = ("scheduler", "agent", "host")
 """What a deployment needs. An agent worker has a gateway of its own unless it is told of others."""
@@ -192,32 +189,3 @@ def _allow_many_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_FILES)), hard))
-
-
-def open_runtime(kind: SandboxKind, settings: Settings, label: str, host: str) -> AbstractAsyncContextManager[Runtime]:
-    closed = [str(network) for network in settings.boot.closed_networks if network.version == 4]
-    firewall = Firewall([Destination.parse(text) for text in settings.host.open_networks], closed)
-    if kind == "docker":
-        from megaflow.infra.sandboxes.docker import DockerRuntime
-
-        blobs = partial(open_blobs, settings)
-        return DockerRuntime(
-            label, host, settings.default_image, settings.image_mirrors, settings.images, blobs, firewall
-        )
-
-    from megaflow.infra.sandboxes.local import LocalRuntime
-
-    return LocalRuntime(label, host, firewall)
-
-
-async def choose_runtime(stack: AsyncExitStack, settings: Settings, label: str, host: str) -> Runtime:
-    def start(kind: SandboxKind) -> Awaitable[Runtime]:
-        return stack.enter_async_context(open_runtime(kind, settings, label, host))
-
-    if settings.sandbox:
-        return await start(settings.sandbox)
-    try:
-        return await start("docker")
-    except BadInput as reason:
-        log.debug("using local sandboxes", reason=str(reason))
-        return await start("local")

@@ -13,6 +13,7 @@ from megaflow.infra.sandboxes import Capture, ImageUnavailable, SandboxLost, San
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.models import Answer, Reply, ToolCall
 from megaflow.schemas.rollouts import Cause
+from megaflow.schemas.sandbox_kinds import LOCAL
 
 STEPS = 3
 
@@ -51,7 +52,7 @@ class Model:
 
 
 class Runtime:
-    kind = "local"
+    kind = LOCAL
 
     def __init__(self, link):
         self.link = link

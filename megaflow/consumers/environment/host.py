@@ -63,7 +63,7 @@ class Host:
     def __init__(
         self, stream: Stream, premises: HostContext, host: str, machine: Machine, is_gone: Callable[[str], bool]
     ) -> None:
-        self.kind = premises.runtime.kind
+        self.kind, self.capabilities = premises.runtime.kind
         self.positions: dict[int, int] = {}
         """The next offset that it will read, in its one partition."""
         self._machine = machine
@@ -87,6 +87,7 @@ class Host:
             roles=roles,
             state=next(state for state, holds in states.items() if holds),
             kind=self.kind,
+            capabilities=sorted(self.capabilities),
             capacity=machine.capacity,
             free=max(0, machine.capacity - len(self._holdings)),
             room=machine.room,

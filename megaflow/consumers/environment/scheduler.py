@@ -250,11 +250,12 @@ class SchedulerLeader:
     async def _turn_away_the_homeless(self) -> None:
         hosts = [beat for beat in self._roster.present(SILENT).values() if beat.kind or beat.shapes]
         shapes = [shape for beat in hosts for shape in beat.shapes]
-        kinds = {beat.fleet_kind for beat in hosts if beat.fleet_kind}  # One that stands by may not know.
+        kinds = {kind for beat in hosts if (kind := beat.fleet_sandbox_kind)}  # One that stands by may not know.
         wanted = [(rollout, slot.wanted) for rollout, slot in self._ledger.unplaced.items() if hosts and slot.wanted]
         homeless, letters = {}, []
         for rollout, sandbox in wanted:
-            is_launchable = any(map(sandbox.size.fits, shapes)) and (not kinds or sandbox.kind in (None, *kinds))
+            has_kind = not kinds or any(kind.serves(sandbox.needs, sandbox.kind) for kind in kinds)
+            is_launchable = has_kind and any(map(sandbox.size.fits, shapes))
             if is_launchable or any(suits(host, sandbox) for host in hosts):
                 continue
             since = self._homeless.get((rollout, sandbox.sandbox), self._roster.now)
@@ -263,6 +264,7 @@ class SchedulerLeader:
             else:
                 nobody = "no fleet can give" if sandbox.mode == "ephemeral" else "no host that is up can open"
                 detail = f"{nobody} a {sandbox.kind or 'working'} sandbox with {sandbox.size}"
+                detail += f", of a kind that supports {' and '.join(sandbox.needs)}" if sandbox.needs else ""
                 loss = e.EnvLost(sandbox=sandbox.sandbox, cause=Cause.NO_HOST, detail=detail)
                 letters.append(self._stream.letter(ROLLOUTS, rollout, loss))
         self._homeless = homeless

@@ -6,9 +6,9 @@ from typing import Self
 
 from megaflow.domain.fleet.state import FleetState
 from megaflow.schemas import events as e
-from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
 from megaflow.schemas.machines import MOST_SANDBOXES, UNLIMITED, Mode, Offer, Size
+from megaflow.schemas.sandbox_kinds import Kind
 
 SHORTAGE_SECONDS = 300.0
 """How long an offer that ran out is passed over."""
@@ -24,7 +24,7 @@ class PlannedVacancy:
     """
 
     mode: Mode
-    kind: SandboxKind | None
+    kind: Kind | None
     millicpus: int
     memory_mb: int
     disk_mb: int
@@ -34,7 +34,7 @@ class PlannedVacancy:
     """The first sandbox that is counted on it."""
 
     @classmethod
-    def of(cls, mode: Mode, kind: SandboxKind | None, room: Size, places: int = MOST_SANDBOXES) -> Self:
+    def of(cls, mode: Mode, kind: Kind | None, room: Size, places: int = MOST_SANDBOXES) -> Self:
         return cls(mode, kind, room.millicpus, room.memory_mb, room.disk_mb, places, room.real_memory_mb or UNLIMITED)
 
     def takes(self, wanted: e.EnvRequested) -> bool:
@@ -53,8 +53,8 @@ class PlannedVacancy:
         self.disk_mb -= size.disk_mb
 
 
-def is_kind(kind: SandboxKind | None, wanted: e.EnvRequested) -> bool:
-    return kind is None or wanted.kind in (None, kind)
+def is_kind(kind: Kind | None, wanted: e.EnvRequested) -> bool:
+    return kind is None or kind.serves(wanted.needs, wanted.kind)
 
 
 class Market:
@@ -78,7 +78,7 @@ class Market:
         self,
         demand: Iterable[e.EnvRequested],
         vacancies: list[PlannedVacancy],
-        kind: SandboxKind | None,
+        kind: Kind | None,
         books: FleetState,
         now: float,
     ) -> list[tuple[Offer, PlannedVacancy]]:
@@ -91,7 +91,7 @@ class Market:
         offers: dict[object, Offer | None] = {}
         for wanted in demand:
             size = wanted.size
-            need = wanted.kind, wanted.mode, size.millicpus, size.memory_mb, size.disk_mb
+            need = wanted.kind, wanted.mode, size.millicpus, size.memory_mb, size.disk_mb, *wanted.needs
             index = reached.get(need, 0)
             while index < len(vacancies) and not vacancies[index].takes(wanted):
                 index += 1

@@ -11,9 +11,9 @@ from megaflow.domain.fleet.state import REFUSAL_PAUSE, FleetState, Rental
 from megaflow.domain.scheduling.ledger import NOTHING, Entry, Ledger
 from megaflow.domain.scheduling.placement import suits, waiting
 from megaflow.schemas import events as e
-from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
 from megaflow.schemas.machines import MAX_AMOUNT, UNLIMITED, Mode, Offer, Size
+from megaflow.schemas.sandbox_kinds import Kind
 
 SETTLING = 3.0
 """How long a new process listens before it believes that it has heard every host."""
@@ -53,9 +53,7 @@ class Watch:
 class Planner:
     """The orders to carry out are those in `books.orders`, and so only ones that were read back."""
 
-    def __init__(
-        self, settings: FleetSettings, host: HostSettings, label: str = "", kind: SandboxKind | None = None
-    ) -> None:
+    def __init__(self, settings: FleetSettings, host: HostSettings, label: str = "", kind: Kind | None = None) -> None:
         self.settings, self.label = settings, label
         self.market = Market(settings, host)
         self.watches: dict[str, Watch] = {}
@@ -126,7 +124,7 @@ class PlanningRound:
     def _is_alive(self, instance: str, rental: Rental) -> bool:
         watch, beat = self._watches[instance], self._beat(instance)
         if beat and beat.kind and beat.state != "sick":
-            watch.heard, self._planner.kind = self._uptime, beat.kind
+            watch.heard, self._planner.kind = self._uptime, beat.sandbox_kind
             if not rental.has_joined:
                 self._plan.instances.append((instance, e.InstanceJoined()))
         if beat or rental.state != "stopped":
@@ -199,7 +197,7 @@ class PlanningRound:
     def _free_on(self, host: str) -> PlannedVacancy:
         beat = self._hosts[host]
         places = beat.capacity - self._ledger.load[host] if beat.state == "up" else 0
-        vacancy = PlannedVacancy.of(beat.mode, beat.kind, beat.room or BOUNDLESS, places)
+        vacancy = PlannedVacancy.of(beat.mode, beat.sandbox_kind, beat.room or BOUNDLESS, places)
         vacancy.deduct(self._ledger.used_on(host))
         return vacancy
 

@@ -2,6 +2,7 @@
 
 from megaflow.domain.rollout.state import RolloutState, StageTransition, WorkUnit
 from megaflow.domain.rollout.steps import Action
+from megaflow.domain.scheduling.needs import sandbox_request
 from megaflow.schemas import events as e
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.machines import Size
@@ -22,20 +23,13 @@ Timed = tuple[e.Command, float]
 
 def wanting(rollout: RolloutState, scaffold_memory_mb: int) -> e.EnvRequested:
     """What the scheduler has to know of the sandbox, to find it a host."""
-    request, environment = rollout.request, rollout.environment
-    return e.EnvRequested(
-        sandbox=rollout.sandbox.number,
-        kind="docker" if environment.needs_image or request.task.pushes_image else request.sandbox,
-        size=environment.size + Size(memory_mb=scaffold_memory_mb if _is_for_the_agent(rollout) else 0),
-        images=environment.image_keys,
-        mode=request.mode,
-        is_crowded_out=Cause.HOST_CROWDED in rollout.losses,
-    )
+    wanted = sandbox_request(rollout.request, rollout.environment, rollout.sandbox.number)
+    size = wanted.size + Size(memory_mb=scaffold_memory_mb if _is_for_the_agent(rollout) else 0)
+    return wanted.model_copy(update={"size": size, "is_crowded_out": Cause.HOST_CROWDED in rollout.losses})
 
 
 def opening(rollout: RolloutState) -> Timed:
-    request, number = rollout.request, rollout.sandbox.number
-    environment = rollout.environment
+    number, environment = rollout.sandbox.number, rollout.environment
     checks = [environment.healthcheck, *(sidecar.healthcheck for sidecar in environment.sidecars)]
     parts: list[Environment | Sidecar] = [environment, *environment.sidecars]
     is_built = any(part.build and not part.image for part in parts)
@@ -43,16 +37,20 @@ def opening(rollout: RolloutState) -> Timed:
     seconds = (waits + (BUILD_WAITS if is_built else 1)) * environment.build_timeout
     if not _is_for_the_agent(rollout):
         return e.Open(sandbox=number, environment=environment), seconds
+    return opening_for_agent(rollout), seconds + INSTALL_SECONDS * rollout.is_program
 
-    command = e.Open(
-        sandbox=number,
-        environment=environment,
+
+def opening_for_agent(rollout: RolloutState) -> e.Open:
+    """Opens the sandbox that the agent works in, whichever one the rollout is at now."""
+    request = rollout.request
+    return e.Open(
+        sandbox=rollout.sandbox.number,
+        environment=request.task.environment,
         repository=request.task.repository,
         grading=request.grading,
         agent=request.agent if rollout.is_program else None,
         program=request.program,
     )
-    return command, seconds + INSTALL_SECONDS * rollout.is_program
 
 
 def doing(rollout: RolloutState, deed: WorkUnit) -> Timed:

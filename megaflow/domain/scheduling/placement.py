@@ -10,7 +10,7 @@ from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.machines import Mode, Size
 
-Need = tuple[SandboxKind | None, Mode, Size]
+Need = tuple[SandboxKind | None, tuple[str, ...], Mode, Size]
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,8 @@ class Vacancy:
 
 def suits(host: e.Heartbeat, wanted: e.EnvRequested) -> bool:
     """Whether the host could open it when empty."""
-    is_able = host.state != "sick" and host.kind is not None and wanted.kind in (None, host.kind)
+    kind = host.sandbox_kind
+    is_able = host.state != "sick" and kind is not None and kind.serves(wanted.needs, wanted.kind)
     return is_able and host.mode == wanted.mode and (host.room is None or wanted.size.fits(host.room))
 
 
@@ -105,7 +106,7 @@ class HostTable:
         if last and self._ledger.tenants.get(last.beat.instance or "") == rollout and last.takes(wanted):
             return last
 
-        need = wanted.kind, wanted.mode, wanted.size
+        need = wanted.kind, tuple(wanted.needs), wanted.mode, wanted.size
         if need not in self._fitting:
             self._fitting[need] = {it.host: it for it in self._shared if it.takes(wanted)}
         if fitting := self._fitting[need]:
@@ -129,7 +130,7 @@ class HostTable:
         self._review(vacancy)
 
     def _review(self, vacancy: Vacancy) -> None:
-        for (_, _, size), fitting in self._fitting.items():
+        for (*_, size), fitting in self._fitting.items():
             if vacancy.is_held or vacancy.places <= 0 or (vacancy.room and not size.fits(vacancy.room)):
                 fitting.pop(vacancy.host, None)
 

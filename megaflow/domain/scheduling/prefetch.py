@@ -6,6 +6,7 @@ from itertools import islice
 
 from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Ledger
+from megaflow.domain.scheduling.needs import sandbox_request
 from megaflow.domain.scheduling.placement import suits
 from megaflow.schemas import events as e
 from megaflow.schemas.rollouts import Request
@@ -30,7 +31,7 @@ class Prefetcher:
             if self._asked.get(image) in hosts or stocks.holders(image) or ledger.hosts_using(image):
                 continue
             environment = request.task.environment
-            wanted = e.EnvRequested(sandbox=1, kind="docker", size=environment.size)
+            wanted = sandbox_request(request, environment)
             able = [
                 host
                 for host, beat in hosts.items()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megaflow.domain.scheduling.image_locality import ImageLocality
 from megaflow.domain.scheduling.ledger import Ledger
+from megaflow.domain.scheduling.needs import sandbox_request
 from megaflow.domain.scheduling.placement import Vacancy, suits, vacancies
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Size
@@ -75,9 +76,7 @@ class Warmer:
 
     def _assign(self, requests: list[Request], able: list[Vacancy], ledger: Ledger, stocks: ImageLocality) -> None:
         for request in requests:
-            environment = request.task.environment
-            kind = "docker" if environment.needs_image or request.task.pushes_image else request.sandbox
-            wanted = e.EnvRequested(sandbox=1, kind=kind, size=environment.size, images=environment.image_keys)
+            wanted = sandbox_request(request, request.task.environment)
             suited = [it for it in able if suits(it.beat, wanted)]
             found = [
                 it

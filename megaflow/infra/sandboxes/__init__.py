@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from megaflow.infra.spool import Content, Spool
 from megaflow.schemas.actions import Outcome
-from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import MegaFlowError
 from megaflow.schemas.files import Files
+from megaflow.schemas.sandbox_kinds import Kind
 from megaflow.schemas.tasks import Environment
 
 Pack = Callable[[Files], Awaitable[Content]]
@@ -122,7 +122,8 @@ class Runtime(Protocol):
     """Opens the sandboxes of one host, labelled with its deployment and its id."""
 
     @property
-    def kind(self) -> SandboxKind: ...
+    def kind(self) -> Kind:
+        """Its name, which for a plug-in is its entry point's, and what it can do."""
 
     async def open(self, environment: Environment, pack: Pack, mounts: Mounts | None = None) -> Sandbox:
         """Return a sandbox with the environment's files in place. A failed or cancelled call leaves nothing behind."""

@@ -28,11 +28,11 @@ from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox
 from megaflow.infra.sandboxes.sidecars import sidecar_config, until_healthy
 from megaflow.infra.sandboxes.storage import Disk
 from megaflow.infra.sandboxes.supervisor import COMMAND
-from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
 from megaflow.schemas.image_settings import ImageSettings
+from megaflow.schemas.sandbox_kinds import DOCKER
 from megaflow.schemas.tasks import Environment
 
 log = structlog.get_logger()
@@ -51,7 +51,7 @@ _NO_RESOLVER = "nameserver 192.0.2.53\n"
 
 
 class DockerRuntime:
-    kind: SandboxKind = "docker"
+    kind = DOCKER
 
     def __init__(
         self,

@@ -24,8 +24,8 @@ from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox, requir
 from megaflow.infra.sandboxes.supervisor import Streams
 from megaflow.infra.sandboxes.task_sandbox import TaskSandbox
 from megaflow.infra.spool import Content
-from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
+from megaflow.schemas.sandbox_kinds import LOCAL
 from megaflow.schemas.tasks import Environment
 
 log = structlog.get_logger()
@@ -71,7 +71,7 @@ class LocalSandbox(TaskSandbox):
 class LocalRuntime:
     """Its sandboxes die with this process, so they need no labels, and leave at most an empty control group."""
 
-    kind: SandboxKind = "local"
+    kind = LOCAL
 
     def __init__(self, deployment: str, host: str, firewall: Firewall | None = None) -> None:
         self.version = ""

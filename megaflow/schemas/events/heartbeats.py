@@ -5,6 +5,7 @@ from typing import Literal
 from megaflow.schemas.base import Price, SandboxKind
 from megaflow.schemas.events.base import Payload
 from megaflow.schemas.machines import Mode, Size
+from megaflow.schemas.sandbox_kinds import Kind, announced
 
 Role = Literal["scheduler", "agent", "host", "gateway", "fleet"]
 
@@ -18,6 +19,8 @@ class Heartbeat(Payload):
     """Or `draining`, `stopped`, `sick` for a host whose engine does not answer, or `crowded` if short of memory."""
     kind: SandboxKind | None = None
     """A host's kind of sandbox."""
+    capabilities: list[str] | None = None
+    """What that kind can do. Left out, `docker` has `images` and `push`, and any other kind has none."""
     capacity: int = 0
     """How many sandboxes a host holds at once."""
     free: int = 0
@@ -31,8 +34,18 @@ class Heartbeat(Payload):
     """The room of each type of instance that a fleet worker can launch."""
     fleet_kind: SandboxKind | None = None
     """The kind of sandbox on those instances, if it knows."""
+    fleet_capabilities: list[str] | None = None
+    """As `capabilities`, for `fleet_kind`."""
     engines: dict[str, str] | None = None
     """A gateway's engine for each model. That of `*` serves any other."""
+
+    @property
+    def sandbox_kind(self) -> Kind | None:
+        return announced(self.kind, self.capabilities)
+
+    @property
+    def fleet_sandbox_kind(self) -> Kind | None:
+        return announced(self.fleet_kind, self.fleet_capabilities)
 
 
 class HostStocked(Payload):

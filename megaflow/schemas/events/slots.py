@@ -65,6 +65,9 @@ class EnvRequested(Payload):
     type = "env.requested"
     sandbox: int
     kind: SandboxKind | None = None
+    """Given if only this kind of sandbox will do."""
+    needs: list[str] = []
+    """The capabilities that its kind must have, such as `images` and `push`."""
     size: Size = Size()
     images: list[str] = []
     mode: Mode = "persistent"

@@ -42,7 +42,7 @@ import asyncio, json, sys
 from megaflow.infra.sandboxes import docker, slirp
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Environment
-from megaflow.wiring.workers import open_runtime
+from megaflow.wiring.sandboxes import open_runtime
 from tests.infra.sandboxes.rig import pack, say, verdict_of
 
 async def main(kind, image, opened, own_address, probe, tests, hidden):

@@ -24,6 +24,7 @@ from megaflow.infra.clouds import Cloud, OutOfStock, Throttled
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.machines import MAX_AMOUNT, Order
+from megaflow.schemas.sandbox_kinds import BUILT_IN, DOCKER
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import FLEETS, HOSTS, INSTANCES, SLOTS, books_key
 
@@ -61,7 +62,7 @@ class Fleet:
         self.stream, self.blobs, self.roster, self.cloud, self.clock = stream, blobs, roster, cloud, clock
         self.settings, self._host = settings.fleet, settings.host
         self.books_key = books_key(stream.bus.identity)
-        self._kind = "docker" if self.settings.cloud == "ecs" else settings.sandbox
+        self._kind = DOCKER if self.settings.cloud == "ecs" else BUILT_IN.get(settings.sandbox or "")
         self._planner = self._new_planner()
         self.claims: dict[int, Claim] = {}
         self.books = FleetState()
@@ -70,7 +71,9 @@ class Fleet:
     def describe(self, beat: e.Heartbeat) -> e.Heartbeat:
         """Add what we can launch, so that the scheduler knows which sandboxes wait in vain."""
         shapes = list(self._planner.market.rooms.values())
-        return beat.model_copy(update={"shapes": shapes, "fleet_kind": self._planner.kind})
+        if kind := self._planner.kind:
+            beat = beat.model_copy(update={"fleet_kind": kind.name, "fleet_capabilities": sorted(kind.capabilities)})
+        return beat.model_copy(update={"shapes": shapes})
 
     async def run(self) -> None:
         await consume(self.stream.bus, FLEETS, INSTANCES, self._lead, self.claims)
