@@ -106,7 +106,8 @@ def _shares(bill: e.InstanceBilled | None, stays: Mapping[str, Stay]) -> dict[st
         final = {"is_final": bill is not None}
         return {it: Cost.of(instances=stay.cost, idle=None).model_copy(update=final) for it, stay in stays.items()}
 
-    weights = {rollout: (stay.cost or 0) / used if used else 1 / len(stays) for rollout, stay in stays.items()}
+    exact = sum(stay.cost or 0 for stay in stays.values())  # `used` is rounded.
+    weights = {rollout: (stay.cost or 0) / exact if exact else 1 / len(stays) for rollout, stay in stays.items()}
     busy = min(used, billed)
     return {it: Cost.of(instances=weight * busy, idle=weight * (billed - busy)) for it, weight in weights.items()}
 

@@ -1,7 +1,7 @@
 """Sharing instances' bills out among the rollouts that used them."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megaflow.projections.costs import Cost, CostRecords
@@ -40,6 +40,7 @@ def test_idle_time_goes_to_rollouts_by_their_shares_and_an_unused_instance_stand
     st.lists(st.dictionaries(st.sampled_from("xyz"), st.floats(0, 10)), max_size=6),
     st.fixed_dictionaries(dict.fromkeys("xyz", st.floats(0, 20))),
 )
+@example([{"z": 6e-8 + 4e-10}], {"x": 0, "y": 0, "z": 1})
 def test_the_lines_add_up_to_the_bills_even_if_sandboxes_outlasted_their_instance(shares, dollars):
     results = {str(number): result(**it) for number, it in enumerate(shares)}
 
