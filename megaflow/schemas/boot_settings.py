@@ -16,15 +16,19 @@ class KmsSecret(Section):
     """A secret in Alibaba's KMS Secrets Manager."""
 
     name: str = Field(min_length=1)
+    """The secret's name in Alibaba's KMS Secrets Manager."""
     region: str = Field(pattern=r"^[a-z0-9-]+$")
+    """The secret's region."""
     endpoint: Origin | None = None
-    """In place of the region's public address for KMS."""
+    """In place of `https://kms.REGION.aliyuncs.com`. With no way to the internet, use
+    `https://kms-vpc.REGION.aliyuncs.com`."""
 
 
 class BootSettings(Section):
     install: str | None = None
     """Bash that an instance runs first, as root. It is part of the user data, so it must hold no secret."""
     closed_networks: list[IPvAnyNetwork] = []
-    """Closed to sandboxes, as the private ranges always are."""
+    """Closed to sandboxes, as the private ranges always are. Each is such as `203.0.113.0/24`."""
     metadata_url: Origin = METADATA_URL
-    """Where an instance finds its metadata service."""
+    """Where an instance finds its metadata service. A RAM role takes it only from MEGAFLOW_BOOT__METADATA_URL, which
+    the user data sets."""

@@ -12,7 +12,7 @@ from megaflow.schemas.networks import DestinationText
 
 class HostSettings(Section):
     cpus: float | None = Field(default=None, gt=0, le=10**5)
-    """Defaults to the machine's."""
+    """For a fixed host. Defaults to the machine's. An instance has those of its type."""
     memory_mb: Count | None = None
     """Defaults to the machine's."""
     disk_mb: int | None = Field(default=None, ge=1)
@@ -26,7 +26,7 @@ class HostSettings(Section):
     open_networks: list[DestinationText] = []
     """Private addresses that sandboxes may reach, such as `10.1.2.3:3128` or `10.1.0.0/16`."""
     price: Price | None = None
-    """Dollars an hour for the machine."""
+    """Dollars an hour, for a fixed host."""
     instance: str | None = Field(default=None, min_length=1, max_length=100)
     """Set by the fleet: the cloud's id for this machine."""
     mode: Mode = "persistent"
@@ -45,13 +45,15 @@ class HostSettings(Section):
 
 class InstanceType(Section):
     cpus: float = Field(gt=0, le=10**5)
+    """What the instance has."""
     memory_mb: Count
+    """What the instance has."""
     disk_mb: int = Field(default=102_400, ge=1)
     """For sandboxes' own files. An instance's disk holds this, the images' budget and the system."""
     price: Price
     """Dollars an hour, on demand."""
     spot_price: Price | None = None
-    """Dollars an hour. With it, this type is rented as spot first."""
+    """Dollars an hour. With it, this type is rented as spot first. It is used for costs, and is not a bid."""
 
     def room(self, host: HostSettings) -> Size:
         return host.room(self.cpus, self.memory_mb, self.disk_mb)
@@ -59,19 +61,22 @@ class InstanceType(Section):
 
 class FleetSettings(Section):
     cloud: Literal["ecs", "local"]
+    """Where instances are rented."""
     types: dict[str, InstanceType] = Field(min_length=1)
     """By the cloud's name for each, the most wanted first."""
     zones: list[str] = Field(default=["local"], min_length=1)
     """The most wanted first."""
     max_instances: Count = 100
+    """The most instances at once."""
     warm_instances: int = Field(default=0, ge=0)
     """Persistent instances that are kept even when nothing runs."""
     idle_seconds: float = Field(default=120, ge=0)
     """How long an empty persistent instance waits for work."""
     boot_timeout: Seconds = 600
-    """An instance whose host has not been heard for this long is destroyed."""
+    """An instance that has no working host for this many seconds, at boot or later, is destroyed."""
     lease_seconds: Seconds = 3600
-    """How far ahead each instance's release time is kept, and so how long a dead deployment goes on costing money."""
+    """How far ahead each instance's release time is kept, and so how long a dead deployment goes on costing money. On
+    ECS it is at least 32 minutes."""
     reconcile_seconds: Seconds = 60
     """How often the cloud's list of instances is read, in case an event was lost."""
     docker_hosts: list[str] = []

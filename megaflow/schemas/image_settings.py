@@ -12,7 +12,9 @@ _HOST = r"[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?(:[0-9]{1,5})?"
 
 class RegistrySettings(Section):
     username: str | None = Field(default=None, min_length=1)
+    """Goes with `password` or `password_variable`."""
     password: SecretStr | None = Field(default=None, min_length=1)
+    """The password itself."""
     password_variable: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     """The variable of the host's environment that holds the password."""
     acr_instance: str | None = Field(default=None, min_length=1)
@@ -34,7 +36,7 @@ class ImageSettings(Section):
     disk_budget_mb: int | None = Field(default=None, ge=1)
     """What the images that a host fetched may take together. Defaults to half of the disk that is free or theirs."""
     concurrent_pulls: int = Field(default=8, ge=1, le=256)
-    """The most pulls and builds at once on a host."""
+    """The most pulls and builds at once in one host process."""
     build_repository: str | None = Field(default=None, max_length=200, pattern=rf"^{_HOST}(/[a-z0-9][a-z0-9._-]*)+$")
     """Where hosts share what they build from Dockerfiles, such as registry.example.com/team/builds."""
     registries: dict[Annotated[str, Field(pattern=rf"^{_HOST}$")], RegistrySettings] = {}

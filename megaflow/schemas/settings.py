@@ -103,12 +103,14 @@ class KafkaSettings(Section):
     partitions: int = Field(default=8, ge=1)
     """Partitions of each keyed topic, fixed when the topic is created."""
     replication: int | None = Field(default=None, ge=1)
-    """Copies of each partition. Defaults to three, or to the number of brokers if that is less."""
+    """Copies of each partition. Defaults to three, or to the number of brokers that are up if that is less. Set it in
+    production."""
 
 
 class S3Settings(Section):
     endpoint: str | None = None
-    """The address of OSS or of another S3 server. Credentials come from the usual AWS_* variables and files."""
+    """The address of OSS or of another S3 server, in place of AWS. Credentials come from the usual AWS_* variables and
+    files."""
     region: str | None = None
     """The bucket's region."""
     addressing: Literal["auto", "path", "virtual"] = "auto"
@@ -119,7 +121,9 @@ class Prices(Section):
     """Dollars for a million tokens."""
 
     input: Price
+    """For the prompt."""
     output: Price
+    """For the reply."""
     cache_read: Price | None = None
     """Defaults to `input`."""
     cache_write: Price | None = None
@@ -130,7 +134,7 @@ class Endpoint(Section):
     engine: EngineKind = "openai"
     """Which API it speaks."""
     base_url: BaseUrls
-    """Its address, up to and with its /v1."""
+    """Its address, up to and with its /v1. For several replicas, a list, or addresses with commas between."""
     api_key: ApiKey | None = None
     """Sent to this address and nowhere else."""
     served_as: str | None = None
@@ -146,8 +150,11 @@ class Endpoint(Section):
     kv_tokens: int | None = Field(default=None, ge=1)
     """Tokens that one replica's KV cache holds. Defaults to what the engine reports."""
     requests_per_minute: int | None = Field(default=None, ge=1)
+    """A limit over all gateways together."""
     tokens_per_minute: int | None = Field(default=None, ge=1)
+    """A limit over all gateways together."""
     prices: Prices | None = None
+    """Dollars for a million tokens."""
 
     @property
     def urls(self) -> list[str]:
@@ -192,7 +199,7 @@ class DeploymentSettings(BaseModel):
     """Where events and blobs are kept."""
 
     home: Annotated[Path, AfterValidator(expand)] = Path("~/.megaflow")
-    """The folder for the embedded log, and for blobs unless `blobs` says otherwise."""
+    """The folder for the embedded log, and for blobs unless `blobs` says otherwise. It must be on a local disk."""
     bus: str | None = None
     """`kafka://host:port[,host:port][/prefix]`. Without it, the embedded log."""
     blobs: str | None = None
@@ -200,7 +207,7 @@ class DeploymentSettings(BaseModel):
     kafka: KafkaSettings = KafkaSettings()
     s3: S3Settings = S3Settings()
     log_format: Literal["text", "json"] = "text"
-    """How workers write their logs, on standard error."""
+    """How workers write their logs, on standard error. A line names the rollout that it is about."""
 
 
 class RunSettings(BaseModel):
@@ -227,8 +234,10 @@ class RunSettings(BaseModel):
     max_steps: int = Field(default=100, ge=1, le=100_000)
     """The most model replies in a rollout."""
     action_timeout: Seconds = 120
-    """Seconds that one command may take."""
+    """Seconds that one command may take. The oracle gets the task's agent time-out instead, if it has one."""
     sampling: SamplingSettings = SamplingSettings()
+    """Sent to the model under these names. For any that is not set, the endpoint's own default applies. An API that
+    wants `max_completion_tokens` takes it in `extra_body`."""
     token_in: bool = False
     """Append new messages to the ids that were sampled, as training runs should."""
     max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
@@ -243,7 +252,8 @@ class WorkerSettings(BaseModel):
     """How many rollouts run at once, and how workers stop and report."""
 
     concurrency: Count = 8
-    """The most rollouts at once in each queue."""
+    """The most rollouts at once in each queue. Given to a `run` that uses workers which are already up, it is how many
+    rollouts that run keeps submitted, and `status` and `prune` know only of those."""
     queues: dict[Name, Count] = {}
     """Limits for single queues, in place of `concurrency`. The scheduler creates these queues."""
     total_concurrency: Count | None = None
@@ -251,7 +261,7 @@ class WorkerSettings(BaseModel):
     pause_after: Count = 10
     """A run is paused when this many of its rollouts in a row fail with one cause."""
     drain_timeout: float = Field(default=20, ge=0)
-    """Seconds that a host, and an agent worker, may go on after SIGTERM."""
+    """Seconds that a host, an agent worker or a gateway may go on after SIGTERM."""
     metrics: Annotated[str, BeforeValidator(_check_listener)] | None = None
     """`[ADDRESS:]PORT`, where `up` and `worker` serve metrics and health checks. The address defaults to loopback."""
 
@@ -260,13 +270,16 @@ class SandboxSettings(BaseModel):
     """What a host runs, and the fleet that rents hosts."""
 
     sandbox: SandboxKind | None = None
-    """Defaults to `docker` when an engine answers, and to `local` otherwise."""
+    """The kind of sandbox: `docker`, `local` or a plug-in's. Defaults to `docker` when an engine answers, and to
+    `local` otherwise. Given to `submit`, it asks for a host of that kind."""
     default_image: str = "python:3.12-slim"
     """The image for tasks that name none."""
     capacity: Count | None = None
-    """The most sandboxes on this host."""
+    """The most sandboxes on this host. In `run` and `up`, it defaults to `concurrency` plus the limits in `queues`. A
+    host with a capacity goes by that count alone, unless `host` gives it sizes. Any other is filled by size."""
     warm_sandboxes: int = Field(default=2, ge=0, le=64)
-    """How many of each queue's next requests get a sandbox ahead of need, and the most such sandboxes on a host."""
+    """How many of each queue's next requests get a sandbox ahead of need, and the most such sandboxes on a host. 0
+    turns it off."""
     host: HostSettings = HostSettings()
     images: ImageSettings = ImageSettings()
     fleet: FleetSettings | None = None
@@ -274,7 +287,8 @@ class SandboxSettings(BaseModel):
     """What a fleet worker that listens asks of the cloud's events."""
     boot: BootSettings = BootSettings()
     scaffolds_dir: Annotated[Path, AfterValidator(expand)] = Field(default_factory=_scaffolds_dir)
-    """Where a host installs scaffolds. Its Docker engine must see the folder at the same path."""
+    """Where a host installs scaffolds. Its Docker engine must see the folder at the same path. Defaults to
+    megaflow/scaffolds in ~/.cache, or for root in /var/cache."""
     image_mirrors: dict[str, str] = {}
     """Starts of image names, and what a host pulls in their place."""
     image_repository: str | None = None
@@ -289,20 +303,22 @@ class ModelSettings(BaseModel):
     engine: EngineKind = "openai"
     """Which API `base_url` speaks."""
     api_key: ApiKey | None = None
-    """The key for `base_url`. At OpenAI's or Anthropic's own address, it defaults to that provider's variable."""
+    """The key for `base_url`, and sent nowhere else. At OpenAI's or Anthropic's own address, it defaults to
+    OPENAI_API_KEY or ANTHROPIC_API_KEY."""
     models: dict[str, Endpoint] = {}
     """Endpoints by model name."""
     model_timeout: Seconds = 1800
     """Seconds that one call may take before it is tried again."""
     model_patience: Seconds = 300
-    """Seconds for which a failing call is tried again before its rollout fails."""
+    """Seconds for which a failing call is tried again before its rollout fails. It gets at least three tries."""
 
     gateway_url: BaseUrls | None = None
-    """The gateways that agent workers call. Without it, each has one in its own process."""
+    """The gateways that agent workers call, with commas between. Without it, each has one in its own process."""
     gateway_token: ApiKey | None = None
-    """What a gateway that listens asks of its clients."""
+    """What a gateway that listens asks of its clients. Set it for both."""
     weights_dir: Annotated[Path, AfterValidator(expand)] | None = None
-    """Where checkpoints are copied for the engines, which must see it at the same path. Defaults to one in `home`."""
+    """Where checkpoints are copied for the engines, which must see it at the same path. Defaults to `weights` in
+    `home`."""
 
 
 class Settings(ModelSettings, SandboxSettings, WorkerSettings, RunSettings, DeploymentSettings, BaseSettings):
