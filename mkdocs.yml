@@ -3,6 +3,7 @@ site_dir: build/site
 use_directory_urls: false  # so that the built pages open from disk
 exclude_docs: hooks/
 hooks:
+  - docs/hooks/reference.py
   - docs/hooks/repository_links.py
 
 theme:
@@ -18,6 +19,12 @@ validation:
 nav:
   - index.md
   - quick-start.md
+  - Guides:
+      - guides/evaluate.md
+      - guides/train.md
+      - guides/write-tasks.md
+      - guides/deploy.md
+      - guides/debug.md
   - Concepts:
       - concepts/architecture.md
       - concepts/results.md
@@ -29,6 +36,7 @@ nav:
       - concepts/training.md
       - concepts/fleet.md
   - Reference:
+      - reference/commands.md
       - reference/settings.md
       - reference/events.md
       - reference/limits.md
@@ -60,3 +68,4 @@ nav:
           - reference/performance.md
           - reference/learning.md
           - reference/simulate.md
+  - glossary.md
