@@ -12,10 +12,10 @@ from megaflow.bus.backoff import persist
 from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import one_line, say, say_json, some, tell
+from megaflow.client.submitted_run import SubmittedRun
+from megaflow.domain.grading import task_checks
+from megaflow.domain.grading.task_checks import CheckedRollout, Verdict
 from megaflow.exports import pinning
-from megaflow.producers import task_checks
-from megaflow.producers.runs import SubmittedRun
-from megaflow.producers.task_checks import CheckedRollout, Verdict
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import digest
 from megaflow.schemas.settings import Settings, expand

@@ -4,7 +4,7 @@ from typing import Any
 
 from megaflow.cli.lookup import find_rollout
 from megaflow.cli.run import see_through
-from megaflow.producers.batches import RequestBatch, check_size, new_name
+from megaflow.client.batches import RequestBatch, check_size, new_name
 from megaflow.producers.forks import forks
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import Recipe

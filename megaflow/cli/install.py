@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from megaflow.cli.terminal import say
+from megaflow.client.agent_programs import installed
 from megaflow.infra.scaffolds import NAMES
-from megaflow.producers.agent_programs import installed
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.programs import Program
 from megaflow.schemas.settings import Settings

@@ -8,8 +8,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from megaflow.cli.money import describe_spending
 from megaflow.cli.terminal import console, one_line, say, say_json, tell
+from megaflow.client.submitted_run import SubmittedRun
 from megaflow.domain.tokens.sequences import merging
-from megaflow.producers.runs import SubmittedRun
 from megaflow.projections.status import Tally, tally
 from megaflow.projections.stored_rollouts import results_of
 from megaflow.schemas.rollouts import Request, Result, Spent

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from megaflow.cli.report import Report
 from megaflow.cli.terminal import one_line, tell
-from megaflow.producers.agent_programs import installed
-from megaflow.producers.batches import RequestBatch, from_tasks, refuse_nameless_retry
+from megaflow.client.agent_programs import installed
+from megaflow.client.batches import RequestBatch, from_tasks, refuse_nameless_retry
+from megaflow.client.submitted_run import SubmittedRun
 from megaflow.producers.forks import regraded
-from megaflow.producers.runs import SubmittedRun
 from megaflow.producers.worker_discovery import listening, outlast, roles_of, roll_call
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput

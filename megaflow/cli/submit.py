@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 from megaflow.cli.terminal import say, tell
-from megaflow.producers.batches import new_name, orders_of, refuse_nameless_retry
+from megaflow.client.batches import new_name, orders_of, refuse_nameless_retry
 from megaflow.producers.submissions import CHECKED_FIRST, Submission, submission
 from megaflow.projections.status import workers
 from megaflow.schemas.errors import BadInput

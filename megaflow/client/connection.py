@@ -8,6 +8,7 @@ from typing import Any
 from megaflow.bus import Topic
 from megaflow.bus.backoff import persist
 from megaflow.client.background_tasks import BackgroundTasks
+from megaflow.client.batches import new_name
 from megaflow.client.feed_names import FeedNames, LeasedNames, LockedNames
 from megaflow.client.feed_weights import OpenFeed, Publication, of_feed
 from megaflow.client.requester import Requester
@@ -17,7 +18,6 @@ from megaflow.client.workers import AvailableWorkers
 from megaflow.consumers.weight_events import WeightHistories
 from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.producers import weight_publishing
-from megaflow.producers.batches import new_name
 from megaflow.producers.run_names import claim_name
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -13,16 +13,16 @@ from pydantic import ValidationError
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
 from megaflow.client.background_tasks import BackgroundTasks
+from megaflow.client.batches import runnable
 from megaflow.client.connection import Connection
 from megaflow.client.feed_cursor import KEY_PREFIX, FeedCursor, GroupOrder, GroupPlace
 from megaflow.client.feed_plan import TASK_CAUSES, FeedOptions, FeedPlan, FeedStats, Try
 from megaflow.client.feed_weights import OpenFeed, reset_for
 from megaflow.client.groups import Group
+from megaflow.client.submitted_run import requests_of
 from megaflow.client.tasks import Tasks
 from megaflow.client.waiting import Pending
-from megaflow.producers.batches import runnable
 from megaflow.producers.run_names import beginning
-from megaflow.producers.runs import requests_of
 from megaflow.projections.stored_rollouts import onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

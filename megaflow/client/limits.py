@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from megaflow.client.batches import refuse_image
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import suits
 from megaflow.infra.scaffolds import scaffold
-from megaflow.producers.batches import refuse_image
 from megaflow.producers.worker_discovery import roles_of
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 from megaflow.bus.backoff import persist
-from megaflow.client import limits
+from megaflow.client import batches, limits
+from megaflow.client.submitted_run import requests_of, store_archives
 from megaflow.client.tasks import Tasks, as_loaded
 from megaflow.client.tracking import Tracker
 from megaflow.client.workers import AvailableWorkers
 from megaflow.domain.rollout import agents
-from megaflow.producers import batches
 from megaflow.producers.run_names import beginning
-from megaflow.producers.runs import requests_of, store_archives
 from megaflow.projections.deployment_state import DeploymentState
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

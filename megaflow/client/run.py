@@ -7,14 +7,13 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from megaflow.client import limits
+from megaflow.client import batches, limits
 from megaflow.client.connection import Connection
 from megaflow.client.groups import Group
 from megaflow.client.requester import Requester
-from megaflow.client.submissions import RunCursor, Submissions, SubmittedGroups
+from megaflow.client.run_cursor import RunCursor, Submissions, SubmittedGroups
 from megaflow.client.tasks import Source, Tasks
 from megaflow.client.waiting import Pending, abandon
-from megaflow.producers import batches
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import rollout_id

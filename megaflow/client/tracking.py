@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from megaflow.bus.backoff import persist
 from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.groups import Rollout, TrainingSample
+from megaflow.client.submitted_run import send_requests
 from megaflow.client.waiting import Pending, Waiting, abandon
 from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.exports.token_rows import rows_of
-from megaflow.producers.runs import send_requests
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError, explain

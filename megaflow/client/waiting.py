@@ -8,7 +8,7 @@ from functools import partial
 from megaflow.bus import Record
 from megaflow.bus.stream import Stream
 from megaflow.client.background_tasks import BackgroundTasks
-from megaflow.producers.runs import requests_lost
+from megaflow.client.submitted_run import requests_lost
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError

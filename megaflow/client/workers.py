@@ -6,11 +6,11 @@ from functools import partial
 
 import structlog
 
+from megaflow.client.agent_programs import installed
 from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.embedded_workers import employ
 from megaflow.client.limits import refuse_model
 from megaflow.consumers.roster import INTERVAL, LATE, SILENT
-from megaflow.producers.agent_programs import installed
 from megaflow.producers.worker_discovery import at_work, client_roster, outlast, roles_of, roll_call
 from megaflow.projections.status import workers
 from megaflow.schemas.errors import BadInput

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from megaflow import tasksets
+from megaflow.domain.grading.task_checks import Verdict
 from megaflow.exports.drafts import draft_folder, put_in_place
-from megaflow.producers.task_checks import Verdict
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import digest
 from megaflow.tasksets import Loaded

@@ -8,11 +8,11 @@ from contextlib import aclosing, contextmanager
 from itertools import islice
 
 from megaflow.bus import Record, Span
+from megaflow.client.batches import TaskOrder, refuse_difference, refuse_other_work
+from megaflow.client.submitted_run import queued, requests_of, retries_of, send_requests, store_archives
 from megaflow.infra.scratch import scratch
-from megaflow.producers.batches import TaskOrder, refuse_difference, refuse_other_work
 from megaflow.producers.forks import regraded
 from megaflow.producers.run_names import beginning, claim_name
-from megaflow.producers.runs import queued, requests_of, retries_of, send_requests, store_archives
 from megaflow.projections.stored_rollouts import Offsets, onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from megaflow import tasksets
+from megaflow.domain.grading.task_checks import CheckedRollout, judge
 from megaflow.exports import pinning
-from megaflow.producers.task_checks import CheckedRollout, judge
 from megaflow.schemas.errors import BadInput
 from tests.builders import write_task
 

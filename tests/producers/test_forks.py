@@ -1,8 +1,8 @@
 import pytest
 
+from megaflow.client.regrades import Regrade
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.producers.forks import forks, is_regradable, retry, stopped
-from megaflow.producers.regrades import Regrade
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import Cause

@@ -3,8 +3,8 @@
 import pytest
 
 from megaflow.cli.lookup import find_rollout
+from megaflow.client.submitted_run import requests_of, send_requests
 from megaflow.producers.run_names import beginning, claim_name
-from megaflow.producers.runs import requests_of, send_requests
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.settings import Settings

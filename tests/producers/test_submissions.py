@@ -5,8 +5,8 @@ import json
 import pytest
 
 from megaflow.cli import submit as command
+from megaflow.client.submitted_run import requests_of
 from megaflow.producers import submissions
-from megaflow.producers.runs import requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput

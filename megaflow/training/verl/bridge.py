@@ -7,9 +7,9 @@ from typing import Any
 from uuid import uuid4
 
 import megaflow
+from megaflow.client.batches import new_name
 from megaflow.client.groups import Rollout, TrainingSample
 from megaflow.infra.apis.server import listening
-from megaflow.producers.batches import new_name
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.training.verl.config import VerlOptions, VerlPolicy
 from megaflow.training.verl.engine import VerlEngine

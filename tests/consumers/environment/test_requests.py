@@ -7,11 +7,11 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from megaflow.bus import Message
+from megaflow.client.batches import RequestBatch
+from megaflow.client.submitted_run import SubmittedRun, requests_of
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.domain.scheduling.ledger import Ledger
-from megaflow.producers.batches import RequestBatch
 from megaflow.producers.run_names import claim_name
-from megaflow.producers.runs import SubmittedRun, requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError

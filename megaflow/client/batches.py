@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from megaflow import tasksets
+from megaflow.client.agent_programs import program_of
 from megaflow.domain.rollout import agents
 from megaflow.infra.spool import Content
-from megaflow.producers.agent_programs import program_of
 from megaflow.producers.forks import regraded
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind

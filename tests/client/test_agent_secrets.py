@@ -1,6 +1,6 @@
 import pytest
 
-from megaflow.producers.agent_programs import program_of
+from megaflow.client.agent_programs import program_of
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 

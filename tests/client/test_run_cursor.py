@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow import BadInput
-from megaflow.client.submissions import RunCursor, Submissions
+from megaflow.client.run_cursor import RunCursor, Submissions
 from megaflow.infra.blobs.folder import FolderBlobs
 
 

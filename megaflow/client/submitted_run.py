@@ -8,8 +8,8 @@ from itertools import islice
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
+from megaflow.client.batches import Archives, RequestBatch, refuse_difference, refuse_other_work
 from megaflow.infra.blobs import Blobs
-from megaflow.producers.batches import Archives, RequestBatch, refuse_difference, refuse_other_work
 from megaflow.producers.forks import retry
 from megaflow.producers.run_names import beginning, claim_name
 from megaflow.projections.stored_rollouts import WHOLE, Offsets, events_of, fold_each, onwards, results_of

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from megaflow.client.agent_secrets import refuse_secrets, without_model_key
 from megaflow.consumers.environment.programs import kits_of
 from megaflow.domain.rollout.agents import AGENTS, unknown
 from megaflow.infra.scaffolds import NAMES, Assignment, scaffold
 from megaflow.infra.scaffolds.kits import Kits
-from megaflow.producers.agent_secrets import refuse_secrets, without_model_key
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.programs import MAX_CONFIG_BYTES, Program
 from megaflow.schemas.settings import AgentSettings, Settings

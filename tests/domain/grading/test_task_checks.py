@@ -1,6 +1,6 @@
 import pytest
 
-from megaflow.producers.task_checks import CheckedRollout, Derived, judge
+from megaflow.domain.grading.task_checks import CheckedRollout, Derived, judge
 from megaflow.schemas.rollouts import Cause
 from tests.builders import task
 

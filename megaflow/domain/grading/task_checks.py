@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import ValidationError
 
-from megaflow.producers.batches import RequestBatch, check_size, new_name
+from megaflow.client.batches import RequestBatch, check_size, new_name
 from megaflow.schemas import events as e
 from megaflow.schemas.base import Data, SandboxKind
 from megaflow.schemas.errors import BadInput, explain
