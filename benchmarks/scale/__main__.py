@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from benchmarks.scale.history import TEXT_OF_A_STEP, lengthen
 from benchmarks.scale.rig import Rig, requested, rig
 from megaflow.bus.stream import Stream
-from megaflow.client.submitted_run import send_requests
+from megaflow.producers.submitter import send_requests
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.wiring.deployment import connect

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from benchmarks.scale.rig import requested
 from megaflow.bus.stream import Stream
-from megaflow.client.submitted_run import send_requests
+from megaflow.producers.submitter import send_requests
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 

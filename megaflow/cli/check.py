@@ -12,6 +12,7 @@ from megaflow.bus.backoff import persist
 from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import one_line, say, say_json, some, tell
+from megaflow.client.batches import for_checks
 from megaflow.client.submitted_run import SubmittedRun
 from megaflow.domain.grading import task_checks
 from megaflow.domain.grading.task_checks import CheckedRollout, Verdict
@@ -30,7 +31,7 @@ async def check(
     path = None if output is None else expand(Path(output))
     if path:
         pinning.refuse_output(path, loaded)
-    batch = task_checks.batch_of(loaded, name, settings, host_kind(settings))
+    batch = for_checks(loaded, name, settings, host_kind(settings))
     return await see_through(batch, settings, retry_failed, as_json, partial(Verdicts, tasks=loaded, output=path))
 
 

@@ -13,8 +13,9 @@ from megaflow.cli.run import host_kind, see_through
 from megaflow.cli.terminal import some, tell
 from megaflow.client.batches import RequestBatch, new_name
 from megaflow.client.regrades import MISSING, Regrade
-from megaflow.client.submitted_run import SubmittedRun, requests_of
+from megaflow.client.submitted_run import SubmittedRun
 from megaflow.producers.forks import regraded
+from megaflow.producers.submitter import requests_of
 from megaflow.projections.stored_rollouts import events_of, fold_each
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings

@@ -9,14 +9,14 @@ from megaflow.cli.terminal import one_line, tell
 from megaflow.client.agent_programs import installed
 from megaflow.client.batches import RequestBatch, from_tasks, refuse_nameless_retry
 from megaflow.client.submitted_run import SubmittedRun
+from megaflow.client.worker_discovery import WorkerDiscovery, roles_of
 from megaflow.producers.forks import regraded
-from megaflow.producers.worker_discovery import listening, outlast, roles_of, roll_call
+from megaflow.producers.submissions import open_submission
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import Heartbeat, RunPaused
 from megaflow.schemas.rollouts import MISCONFIGURED, Cause
 from megaflow.schemas.settings import Settings
-from megaflow.schemas.topics import HEARTBEATS
 from megaflow.wiring.deployment import connect, run_log
 from megaflow.wiring.workers import FLEET_ROLES, ROLES, Workers, start_workers
 
@@ -64,8 +64,11 @@ async def _open(batch: RequestBatch, settings: Settings, retry_failed: bool) -> 
     refuse_nameless_retry(retry_failed, batch.is_new)
     own_log = not settings.bus
     log = run_log(settings, batch.run) if own_log else None
-    async with connect(settings, log, queues=[settings.queue], alone=own_log) as deployment:
-        opened = SubmittedRun(deployment, batch, settings.queue)
+    async with (
+        connect(settings, log, queues=[settings.queue], alone=own_log) as deployment,
+        open_submission(deployment, batch.run, settings.queue) as submission,
+    ):
+        opened = SubmittedRun(submission, batch)
         await opened.open(retry_failed)
         yield opened
 
@@ -74,7 +77,7 @@ async def _complete(opened: SubmittedRun, settings: Settings, report: Report) ->
     """With our own workers, or with those that are up for as long as any of them is."""
     async with AsyncExitStack() as stack:
         is_done = len(opened.results) == len(opened.requests)
-        others = {} if is_done or opened.deployment.alone else await _listen(opened)
+        others = {} if is_done else await _find_workers(opened, settings)
         if not is_done:
             _refuse_ephemeral(opened, others, settings)
         crew = None if is_done or others else await _hire(stack, opened, settings)
@@ -83,8 +86,9 @@ async def _complete(opened: SubmittedRun, settings: Settings, report: Report) ->
 
         async def work() -> None:
             if not crew:
-                async with listening(opened.deployment) as roster:
-                    await outlast(roster)
+                discovery = WorkerDiscovery(opened.deployment, settings)
+                async with discovery.listening():
+                    await discovery.until_none_is_up()
                 _refuse_ephemeral(opened, {}, settings)
                 tell("no worker is up any more, so this command starts its own")
             await (crew or await _hire(stack, opened, settings)).run()
@@ -139,9 +143,9 @@ def _lean_on(others: dict[str, Heartbeat], batch: RequestBatch, settings: Settin
     return settings.concurrency if "concurrency" in settings.model_fields_set else None
 
 
-async def _listen(opened: SubmittedRun) -> dict[str, Heartbeat]:
-    start, end = (await opened.deployment.stream.spans(HEARTBEATS))[0]
-    if start == end:
+async def _find_workers(opened: SubmittedRun, settings: Settings) -> dict[str, Heartbeat]:
+    discovery = WorkerDiscovery(opened.deployment, settings)
+    if not await discovery.may_be_up():
         return {}
-    async with listening(opened.deployment) as roster:
-        return await roll_call(roster, FLEET_ROLES if _is_ephemeral(opened.batch) else ROLES)
+    async with discovery.listening():
+        return await discovery.find(FLEET_ROLES if _is_ephemeral(opened.batch) else ROLES)

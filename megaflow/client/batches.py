@@ -1,7 +1,7 @@
-"""The requests that one command asks for, and how they must agree with what their run already holds."""
+"""The requests that one command asks for, built from its tasks and settings."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from megaflow import tasksets
 from megaflow.client.agent_programs import program_of
 from megaflow.domain.rollout import agents
-from megaflow.infra.spool import Content
-from megaflow.producers.forks import regraded
+from megaflow.producers.submissions import TaskOrder
+from megaflow.producers.submitter import Archives
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, explain
@@ -22,8 +22,7 @@ from megaflow.schemas.tasks import Task
 from megaflow.tasksets.bundles import Bundler
 
 MAX_ROLLOUTS = 5_000_000
-
-Archives = Mapping[str, Callable[[], Content]]
+CHECK_REPEATS = 3
 
 
 @dataclass
@@ -38,20 +37,6 @@ class RequestBatch:
     def refuse_images(self) -> None:
         for request in self.requests:
             refuse_image(request.task)
-
-
-@dataclass(frozen=True)
-class TaskOrder:
-    """All that is asked of one task."""
-
-    request: e.RolloutRequested
-    """For its first sample."""
-    samples: int
-    source: str
-    archives: Archives
-
-    def sample(self, number: int) -> e.RolloutRequested:
-        return e.RolloutRequested(**vars(self.request) | {"sample": number}) if number else self.request
 
 
 def new_name(prefix: str = "run") -> str:
@@ -97,6 +82,34 @@ def from_tasks(
     orders = list(orders_of(sources, run, settings, sandbox, push))
     requests = [order.sample(number) for order in orders for number in range(order.samples)]
     return RequestBatch(run, requests, name is None, {order.request.task.name: order.archives for order in orders})
+
+
+def for_checks(
+    tasks: Sequence[tasksets.Loaded], name: str | None, settings: Settings, sandbox: SandboxKind | None
+) -> RequestBatch:
+    """Each agent has a group of its own, since a rollout's id does not depend on its agent."""
+    repeats = settings.samples if "samples" in settings.model_fields_set else CHECK_REPEATS
+    check_size(2 * repeats * len(tasks))
+    run = new_name("check") if name is None else name
+    fields = {"run": run, "sandbox": sandbox, **settings.model_dump(include={"grading", "action_timeout"})}
+    try:
+        requests = [
+            e.RolloutRequested(**fields, task=task, agent=agent, group=agent, sample=sample)
+            for task in (_showing_every_test(loaded.task) for loaded in tasks)
+            for sample in range(repeats)
+            for agent in (("oracle", "nop") if task.solution else ("nop",))
+        ]
+    except ValidationError as error:
+        raise BadInput(explain(error)) from None
+    return RequestBatch(run, requests, name is None, {loaded.name: loaded.archives for loaded in tasks})
+
+
+def _showing_every_test(task: Task) -> Task:
+    """A grader reports every test's status only for a suite that lists none."""
+    if not (task.verifier.suite and task.lacks_lists):
+        return task
+    suite = task.verifier.suite.model_copy(update={"fail_to_pass": None, "pass_to_pass": None})
+    return task.model_copy(update={"verifier": task.verifier.model_copy(update={"suite": suite})})
 
 
 def _refuse_unfit(request: Request, settings: Settings) -> None:
@@ -146,29 +159,3 @@ def refuse_image(task: Task) -> None:
     if task.environment.needs_image or task.pushes_image or (task.grader and task.grader.needs_image):
         need = task.environment.image or "built from its Dockerfile"
         raise BadInput(f"the task {task.name!r} needs Docker: the local sandbox cannot run an image ({need})")
-
-
-def refuse_difference(earlier: Request, now: Request) -> None:
-    recipe = {*Recipe.model_fields, "group"} - (set() if earlier.task.repository else {"grading"})
-    found = list(differences(earlier.model_dump(include=recipe), now.model_dump(include=recipe)))
-    if earlier.task.name == now.task.name and earlier.task != now.task:
-        changes = differences(earlier.task.model_dump(), now.task.model_dump())
-        found += [f"in task {now.task.name!r}, {change}" for change in changes]
-    if found:
-        listed = "; ".join(found[:3])
-        raise BadInput(f"the run {now.run!r} was started otherwise ({listed}): repeat that, or give another --name")
-
-
-def refuse_other_work(earlier: Request, now: Request) -> None:
-    if regraded(earlier) != regraded(now):
-        what = f"other work on the task {earlier.task.name!r}"
-        raise BadInput(f"the run {now.run!r} was started to grade {what}: give another --name")
-
-
-def differences(earlier: Any, now: Any, path: str = "") -> Iterator[str]:
-    if isinstance(earlier, dict) and isinstance(now, dict):
-        for key in earlier | now:
-            yield from differences(earlier.get(key), now.get(key), f"{path}.{key}" if path else key)
-    elif earlier != now:
-        is_short = len(repr(earlier)) + len(repr(now)) < 100
-        yield f"{path} was {earlier!r} and is now {now!r}" if is_short else f"{path} has changed"

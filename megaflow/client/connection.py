@@ -18,7 +18,7 @@ from megaflow.client.workers import AvailableWorkers
 from megaflow.consumers.weight_events import WeightHistories
 from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.producers import weight_publishing
-from megaflow.producers.run_names import claim_name
+from megaflow.producers.submitter import Submitter
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.base import NAME_PATTERN
@@ -58,8 +58,9 @@ class Connection:
         self._lineages = WeightHistories(deployment.stream)
         self.waiting = Waiting(deployment.stream, lifeline)
         self.feeds: list[OpenFeed] = []
+        roster = self._staff.discovery.roster
         self.feed_names: FeedNames = (
-            LeasedNames(deployment.blobs, self._staff.roster) if settings.bus else LockedNames(settings.home / "feeds")
+            LeasedNames(deployment.blobs, roster) if settings.bus else LockedNames(settings.home / "feeds")
         )
         self.published: dict[str, Publication] = {}
         """By model."""
@@ -87,18 +88,19 @@ class Connection:
             raise BadInput(f"{strange[0]} is not a setting of a run{hint}")
 
         chosen = load_settings(_flags(settings, self._flags))
-        tracker = Tracker(self.deployment, self._lifeline, self.waiting, name, chosen.queue)
-        return Requester(self.deployment, self._staff, tracker, name, chosen, is_feed)
+        submitter = Submitter(self.deployment, name, chosen.queue)
+        return Requester(submitter, self._staff, Tracker(submitter, self._lifeline, self.waiting), chosen, is_feed)
 
     async def open_run(self, requester: Requester) -> None:
         """Claim its name, or resume it if its recipe is the same."""
-        is_new = await claim_name(self.deployment, requester.run, "name")
+        is_new = await requester.submitter.claim("name")
         await requester.agree(is_new)
         await persist(self.deployment.stream.bus.create, [Topic(topics.requests(requester.settings.queue))])
         self.waiting.queues[requester.run] = requester.settings.queue
         await self._staff.prepare_for(requester.recipe)
         if not is_new:
-            await self.waiting.resume(requester.run)
+            await self.waiting.forget_pauses(requester.run)
+            await requester.submitter.resume()
 
     async def publish(self, update: e.WeightsUpdated, feed: OpenFeed | None = None) -> e.WeightsLive:
         """Weights that are published while a feed is open are that feed's."""

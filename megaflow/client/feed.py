@@ -19,10 +19,8 @@ from megaflow.client.feed_cursor import KEY_PREFIX, FeedCursor, GroupOrder, Grou
 from megaflow.client.feed_plan import TASK_CAUSES, FeedOptions, FeedPlan, FeedStats, Try
 from megaflow.client.feed_weights import OpenFeed, reset_for
 from megaflow.client.groups import Group
-from megaflow.client.submitted_run import requests_of
 from megaflow.client.tasks import Tasks
 from megaflow.client.waiting import Pending
-from megaflow.producers.run_names import beginning
 from megaflow.projections.stored_rollouts import onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -273,17 +271,17 @@ class Feed:
         """All that a feed has sent in this run, those that have no result, and those whose task has changed."""
         if self._name is None:
             return set(), set(), set()
-        began = await beginning(self._stream, self._blobs, self._name)
+        submitter = self._requester.submitter
         tries, outdated = {}, set()
         current = cache(lambda name: runnable(self._tasks[name], self._requester.settings))
-        async for it in requests_of(self._stream, self._name, began):
+        async for it in submitter.queued():
             if it.group.startswith(KEY_PREFIX):
                 tries[it.rollout_id] = Try(GroupPlace(it.task.name, it.group), it.sample, it.retry)
                 if it.task.name in self._tasks and it.task != current(it.task.name):
                     outdated.add(tries[it.rollout_id])
         earlier = set(tries.values())
         for partition, span in (await self._stream.spans(topics.RESULTS)).items() if tries else ():
-            unread = onwards(began, topics.RESULTS, partition, span)
+            unread = onwards(submitter.began, topics.RESULTS, partition, span)
             async for delivery in self._stream.read(topics.RESULTS, partition, unread, lambda _: False):
                 tries.pop(delivery.record.key, None)
         return earlier, set(tries.values()), outdated

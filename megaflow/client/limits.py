@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from megaflow.client.batches import refuse_image
+from megaflow.client.worker_discovery import roles_of
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import suits
 from megaflow.infra.scaffolds import scaffold
-from megaflow.producers.worker_discovery import roles_of
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.machines import Size

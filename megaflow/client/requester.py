@@ -1,4 +1,4 @@
-"""One run's requests: what the deployment and the run's earlier starts refuse, and what is stored before them."""
+"""Builds the requests of a client's run, and refuses those that the deployment or the run's record rules out."""
 
 import asyncio
 from collections import defaultdict
@@ -8,12 +8,12 @@ from typing import Any
 
 from megaflow.bus.backoff import persist
 from megaflow.client import batches, limits
-from megaflow.client.submitted_run import requests_of, store_archives
 from megaflow.client.tasks import Tasks, as_loaded
 from megaflow.client.tracking import Tracker
 from megaflow.client.workers import AvailableWorkers
 from megaflow.domain.rollout import agents
-from megaflow.producers.run_names import beginning
+from megaflow.domain.rollout.differences import differences, refuse_changes
+from megaflow.producers.submitter import Submitter
 from megaflow.projections.deployment_state import DeploymentState
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -22,8 +22,8 @@ from megaflow.schemas.rollouts import Recipe, digest
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
 from megaflow.tasksets import Loaded
-from megaflow.wiring.deployment import Deployment
 
+REMEDY = "use another name"
 KEPT_FROM_THE_START = {"token_in", "grading"}
 """Their defaults depend on the release and on the caller, so a resumed run keeps its own unless they are given."""
 
@@ -35,21 +35,15 @@ class Requester:
     """A `Run` and a `Feed` each have one, and decide what it asks for and when."""
 
     def __init__(
-        self,
-        deployment: Deployment,
-        staff: AvailableWorkers,
-        tracker: Tracker,
-        run: str,
-        settings: Settings,
-        is_feed: bool,
+        self, submitter: Submitter, staff: AvailableWorkers, tracker: Tracker, settings: Settings, is_feed: bool
     ) -> None:
-        self.run = run
+        self.run, self.submitter = submitter.run, submitter
         self.tracker = tracker
         self.settings = settings
         self.recipe, self._agents_archives = batches.recipe_of(settings)
         if is_feed and self.recipe.model and "token_in" not in settings.model_fields_set:
             self.recipe = self.recipe.model_copy(update={"token_in": True})
-        self._deployment, self._staff, self._is_feed = deployment, staff, is_feed
+        self._deployment, self._staff, self._is_feed = submitter.deployment, staff, is_feed
         self._stocked: dict[str, Task] = {}
         self._stocking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -79,24 +73,22 @@ class Requester:
         stored = await persist(blobs.get, key)
         earlier = Recipe.model_validate_json(stored) if stored else None
         if not (earlier or is_new):
-            stream = self._deployment.stream
-            earlier = await anext(requests_of(stream, self.run, await beginning(stream, blobs, self.run)), None)
+            earlier = await anext(self.submitter.queued(), None)
         if earlier:
             unset = KEPT_FROM_THE_START - self.settings.model_fields_set
             self.recipe = self.recipe.model_copy(update={name: getattr(earlier, name) for name in unset})
             before, now = (it.model_dump(include=set(Recipe.model_fields)) for it in (earlier, self.recipe))
-            self._refuse_changes("; ".join(list(batches.differences(before, now))[:3]))
+            refuse_changes(self.run, differences(before, now), REMEDY)
         if not stored:
             await persist(blobs.put, key, self.recipe.model_dump_json().encode())
-        await store_archives(blobs, self._agents_archives)
+        await self.submitter.store(self._agents_archives)
 
     async def queued_if_any_are_gone(self) -> set[str] | None:
         """The rollouts whose requests the queue still holds, or None if it holds all since the run began."""
         stream, topic = self._deployment.stream, topics.requests(self.settings.queue)
-        began = await beginning(stream, self._deployment.blobs, self.run)
-        if (await stream.spans(topic))[0].start <= began.get((topic, 0), 0):
+        if (await stream.spans(topic))[0].start <= self.submitter.began.get((topic, 0), 0):
             return None
-        return {it.rollout_id async for it in requests_of(stream, self.run, began)}
+        return {it.rollout_id async for it in self.submitter.queued()}
 
     async def request(self, task: Loaded, group: str, sample: int, retry: int = 0) -> e.RolloutRequested:
         """With the task's archives stored, so it is ready for `tracker.start`."""
@@ -121,12 +113,8 @@ class Requester:
         content = digest(task.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_COMPARED)).encode()
         earlier = await persist(blobs.get, key)
         if earlier is None or (earlier != content and self._is_feed):
-            await store_archives(blobs, loaded.archives)
+            await self.submitter.store(loaded.archives)
             await persist(blobs.put, key, content)
         elif earlier != content:
-            self._refuse_changes(f"the task {task.name!r} has changed")
+            refuse_changes(self.run, [f"the task {task.name!r} has changed"], REMEDY)
         self._stocked[task.name] = loaded.task
-
-    def _refuse_changes(self, changes: str) -> None:
-        if changes:
-            raise BadInput(f"the run {self.run!r} was started otherwise ({changes}): repeat that, or use another name")

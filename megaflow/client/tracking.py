@@ -11,15 +11,14 @@ from pydantic import ValidationError
 from megaflow.bus.backoff import persist
 from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.groups import Rollout, TrainingSample
-from megaflow.client.submitted_run import send_requests
 from megaflow.client.waiting import Pending, Waiting, abandon
 from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.exports.token_rows import rows_of
+from megaflow.producers.submitter import Submitter
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError, explain
 from megaflow.schemas.trajectories import Trajectory
-from megaflow.wiring.deployment import Deployment
 
 BLOBS_AT_ONCE = 32
 
@@ -27,19 +26,17 @@ BLOBS_AT_ONCE = 32
 class Tracker:
     """Sends, watches and cancels the rollouts of one run."""
 
-    def __init__(
-        self, deployment: Deployment, lifeline: BackgroundTasks, waiting: Waiting, run: str, queue: str
-    ) -> None:
-        self._stream, self._blobs = deployment.stream, deployment.blobs
+    def __init__(self, submitter: Submitter, lifeline: BackgroundTasks, waiting: Waiting) -> None:
+        self._submitter, self._run = submitter, submitter.run
+        self._stream, self._blobs = submitter.deployment.stream, submitter.deployment.blobs
         self._lifeline, self._waiting = lifeline, waiting
-        self._run, self._queue = run, queue
 
     async def start(self, requests: Sequence[e.RolloutRequested]) -> list[Pending]:
         """Send those that have no result yet. A future raises if the run is paused or the connection fails."""
         futures = await self.watch([request.rollout_id for request in requests])
         try:
             unfinished = [request for request, future in zip(requests, futures, strict=True) if not future.done()]
-            await send_requests(self._stream, self._queue, unfinished)
+            await self._submitter.send(unfinished)
         except BaseException:
             abandon(futures)
             raise
@@ -82,7 +79,7 @@ class Tracker:
     async def cancel_run(self) -> None:
         """It returns once the scheduler has drawn the line, so that what is added next is not cancelled too."""
         self._lifeline.check()
-        offset = await self._stream.post(topics.SLOTS, self._run, e.CancelRequested(run=self._run))
+        offset = await self._submitter.cancel()
         await self._lifeline.guard(self._acceptance(offset))
 
     async def _acceptance(self, offset: int) -> None:

@@ -8,7 +8,6 @@ from functools import partial
 from megaflow.bus import Record
 from megaflow.bus.stream import Stream
 from megaflow.client.background_tasks import BackgroundTasks
-from megaflow.client.submitted_run import requests_lost
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError
@@ -37,11 +36,10 @@ class Waiting:
         for partition, span in (await self._stream.spans(topics.RESULTS)).items():
             self._lifeline.spawn(self._collect(partition, span.end))
 
-    async def resume(self, run: str) -> None:
+    async def forget_pauses(self, run: str) -> None:
         """Earlier pauses no longer count, even those that we have yet to read."""
         self._pauses_from[run] = (await self._stream.spans(topics.SLOTS))[0].end
         self._pauses.pop(run, None)
-        await self._stream.post(topics.SLOTS, run, e.RunResumed(run=run))
 
     def check(self, run: str) -> None:
         self._lifeline.check()
@@ -96,6 +94,10 @@ class Waiting:
                         reason = f"the run {pause.run!r} is paused ({pause.cause}: {pause.detail})"
                         self._pauses[pause.run] = MegaFlowError(f"{reason}: mend that, and open it again by its name")
                         self._fail(self._pauses[pause.run], only=pause.run)
+
+
+def requests_lost(lost: e.RequestsLost) -> MegaFlowError:
+    return MegaFlowError(f"the broker deleted requests that waited in the queue {lost.queue!r}: submit them again")
 
 
 def abandon(futures: Iterable[Pending]) -> None:

@@ -1,19 +1,19 @@
-"""Queueing a task set of any size in flat memory: its requests go out as it is read."""
+"""One start of a command's run: it agrees with the earlier starts, and sends only what they did not."""
 
 import asyncio
 import hashlib
 import sqlite3
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
 from itertools import islice
 
 from megaflow.bus import Record, Span
-from megaflow.client.batches import TaskOrder, refuse_difference, refuse_other_work
-from megaflow.client.submitted_run import queued, requests_of, retries_of, send_requests, store_archives
+from megaflow.domain.rollout.differences import refuse_difference
 from megaflow.infra.scratch import scratch
 from megaflow.producers.forks import regraded
-from megaflow.producers.run_names import beginning, claim_name
-from megaflow.projections.stored_rollouts import Offsets, onwards
+from megaflow.producers.submitter import Archives, Submitter, records_of
+from megaflow.projections.stored_rollouts import onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput
@@ -21,122 +21,155 @@ from megaflow.wiring.deployment import Deployment
 
 CHECKED_FIRST = 2_500
 """How many tasks are read before any is sent, so that a set of up to this many is taken whole or not at all."""
-LOT = 200
+TASKS_AT_ONCE = 200
 
 SCHEMA = """
-CREATE TABLE rollouts (task TEXT, sample INTEGER, retry INTEGER, id TEXT, UNIQUE (task, sample));
+CREATE TABLE rollouts (key TEXT, task TEXT, sample INTEGER, retry INTEGER, id TEXT, UNIQUE (key, task, sample));
 CREATE TABLE earlier (task TEXT, content BLOB, topic TEXT, offset INTEGER, PRIMARY KEY (task, content)) WITHOUT ROWID;
 CREATE TABLE archives (key TEXT PRIMARY KEY) WITHOUT ROWID;
 """
-NOTE = """
-INSERT INTO rollouts VALUES (?, ?, ?, ?)
-ON CONFLICT (task, sample) DO UPDATE SET retry = excluded.retry, id = excluded.id WHERE excluded.retry > retry
+KEEP_LATEST = """
+INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)
+ON CONFLICT (key, task, sample) DO UPDATE SET retry = excluded.retry, id = excluded.id WHERE excluded.retry > retry
 """
 
 
-@contextmanager
-def submission(deployment: Deployment, run: str, queue: str) -> Iterator["Submission"]:
-    with scratch(SCHEMA) as record:
-        yield Submission(deployment, run, queue, record)
+@dataclass(frozen=True)
+class TaskOrder:
+    """All that is asked of one task."""
+
+    request: e.RolloutRequested
+    """For its first sample."""
+    samples: int
+    source: str
+    archives: Archives
+
+    def sample(self, number: int) -> e.RolloutRequested:
+        return e.RolloutRequested(**vars(self.request) | {"sample": number}) if number else self.request
 
 
-class Submission:
-    """It has no state to save: the queue says what was sent, so a start that stops anywhere can be made again."""
+@asynccontextmanager
+async def open_submission(deployment: Deployment, run: str, queue: str) -> AsyncIterator["Submission"]:
+    """With the run's name claimed."""
+    with scratch(SCHEMA) as index:
+        submission = Submission(deployment, run, queue, index)
+        await submission.claim()
+        yield submission
 
-    def __init__(self, deployment: Deployment, run: str, queue: str, record: sqlite3.Connection) -> None:
-        self.run = run
-        self.count = 0
-        """How many requests this start has sent."""
-        self._deployment, self._stream, self._queue, self._record = deployment, deployment.stream, queue, record
-        self._began: Offsets = {}
+
+class Submission(Submitter):
+    """A submitter with an index, on disk, of what the run has sent.
+
+    It has no state to save: the queue says what was sent, so a start that stops anywhere can be made again.
+    """
+
+    def __init__(self, deployment: Deployment, run: str, queue: str, index: sqlite3.Connection) -> None:
+        super().__init__(deployment, run, queue)
+        self._index = index
 
     def rollouts(self) -> Iterator[str]:
         """Those of earlier starts too, each in its latest retry, in the order of their first requests."""
-        return (rollout for (rollout,) in self._record.execute("SELECT id FROM rollouts ORDER BY rowid"))
+        return (rollout for (rollout,) in self._index.execute("SELECT id FROM rollouts ORDER BY rowid"))
 
-    async def open(self, first: Sequence[TaskOrder]) -> None:
-        """Refuse these tasks if an earlier start had others, and else lift the run's pause."""
-        await claim_name(self._deployment, self.run)
-        self._began = await beginning(self._stream, self._deployment.blobs, self.run)
-        async for record, earlier in queued(self._stream, self.run, self._began):
-            refuse_difference(earlier, first[0].request)
-            self._note([earlier])
+    async def read_earlier_starts(
+        self, requests: Sequence[e.RolloutRequested], on_latest: Callable[[e.RolloutRequested], None] = lambda _: None
+    ) -> None:
+        """Refuse to go on if one differs from the nearest of `requests`.
+
+        `on_latest` is given each earlier request that is the latest retry so far in its place.
+        """
+        by_place = {request.place: request for request in requests}
+        by_task = {(request.group, request.task.name): request for request in requests}
+        by_group = {request.group: request for request in requests}
+        async for record, earlier in records_of(self._stream, self.run, self.began):
+            if same := by_place.get(earlier.place):
+                _refuse_other_work(earlier, same)
+            else:
+                like = by_task.get((earlier.group, earlier.task.name)) or by_group.get(earlier.group)
+                refuse_difference(earlier, like or requests[0])
             row = earlier.task.name, _content(earlier), record.topic, record.offset
-            self._record.execute("INSERT OR IGNORE INTO earlier VALUES (?, ?, ?, ?)", row)
+            self._index.execute("INSERT OR IGNORE INTO earlier VALUES (?, ?, ?, ?)", row)
+            if self._keep_latest([earlier]):
+                on_latest(earlier)
 
-        for order in first:
-            await self._refuse_changes(order)
-        if any(self.rollouts()):
-            await self._stream.post(topics.SLOTS, self.run, e.RunResumed(run=self.run))
+    async def refuse_changes(self, orders: Iterable[TaskOrder]) -> None:
+        """For tasks that `read_earlier_starts` was not given.
 
-    async def send(self, first: Sequence[TaskOrder], rest: Iterator[TaskOrder]) -> None:
-        await self._send_lot(first)
-        while lot := list(islice(rest, LOT)):
-            for order in lot:
-                await self._refuse_changes(order)
-            await self._send_lot(lot)
-            await asyncio.sleep(0)  # A lot that was sent before waits for nothing, and Ctrl-C must still be heard.
+        Hashes can differ by the order of keys alone, so the earlier request has the last word.
+        """
+        sql = "SELECT content, topic, offset FROM earlier WHERE task = ?"
+        for order in orders:
+            for content, topic, offset in self._index.execute(sql, (order.request.task.name,)).fetchall():
+                if content != _content(order.request):
+                    await self._compare(order, topic, offset)
 
-    async def retries(self) -> list[e.RolloutRequested]:
-        """For the failures so far, which alone are held in memory."""
-        failed = {it.rollout_id async for it in self._failures() if self._is_latest(it)}
-        earlier = requests_of(self._stream, self.run, self._began)
-        requests = {it.rollout_id: it async for it in earlier if it.rollout_id in failed} if failed else {}
-        return list((await retries_of(self._stream, requests, self._began)).values())
+    async def send_tasks(self, checked: Sequence[TaskOrder], rest: Iterator[TaskOrder]) -> None:
+        """The rest are read, checked and sent a few at a time."""
+        await self._send_unsent(checked)
+        while orders := list(islice(rest, TASKS_AT_ONCE)):
+            await self.refuse_changes(orders)
+            await self._send_unsent(orders)
+            await asyncio.sleep(0)  # Tasks that were sent before wait for nothing, and Ctrl-C must still be heard.
 
-    async def queue(self, requests: Iterable[e.RolloutRequested]) -> None:
-        unsent = iter(requests)
-        while some := list(islice(unsent, LOT)):
-            await send_requests(self._stream, self._queue, some)
-            self._note(some)
-            self.count += len(some)
+    async def store(self, archives: Archives) -> None:
+        """One that several tasks share is stored once."""
+        sql = "INSERT OR IGNORE INTO archives VALUES (?)"
+        await super().store({key: make for key, make in archives.items() if self._index.execute(sql, (key,)).rowcount})
 
-    async def _send_lot(self, lot: Sequence[TaskOrder]) -> None:
-        archives = {
-            key: make
-            for order in lot
-            if order.archives and any(self._unsent(order))
-            for key, make in order.archives.items()
-            if self._record.execute("INSERT OR IGNORE INTO archives VALUES (?)", (key,)).rowcount
-        }
-        await store_archives(self._deployment.blobs, archives)
-        await self.queue(request for order in lot for request in self._unsent(order))
+    async def failures(self) -> set[str]:
+        """The rollouts that have failed and have no retry yet."""
 
-    def _unsent(self, order: TaskOrder) -> Iterator[e.RolloutRequested]:
-        sql, task = "SELECT 1 FROM rollouts WHERE task = ? AND sample = ?", order.request.task.name
-        return (order.sample(it) for it in range(order.samples) if not self._record.execute(sql, (task, it)).fetchone())
-
-    def _note(self, requests: Sequence[e.RolloutRequested]) -> None:
-        self._record.executemany(NOTE, [(it.task.name, it.sample, it.retry, it.rollout_id) for it in requests])
-
-    async def _refuse_changes(self, order: TaskOrder) -> None:
-        """Hashes can differ by the order of keys alone, so the earlier request has the last word."""
-        now, sql = order.request, "SELECT content, topic, offset FROM earlier WHERE task = ?"
-        for content, topic, offset in self._record.execute(sql, (now.task.name,)).fetchall():
-            if content != _content(now):
-                async with aclosing(self._stream.read(topic, 0, Span(offset, offset + 1))) as deliveries:
-                    found = [it.data async for it in deliveries if isinstance(it.data, e.RolloutRequested)]
-                try:
-                    for earlier in found:
-                        refuse_difference(earlier, now)
-                        refuse_other_work(earlier, now)
-                except BadInput as error:
-                    raise BadInput(f"{order.source}: {error}") from None
-
-    async def _failures(self) -> AsyncIterator[e.TrajectoryStored]:
         def may_be_one(record: Record) -> bool:
             return b'"failed"' in record.value or b'"dataref"' in record.value
 
+        failed = set()
         for partition, span in (await self._stream.spans(topics.RESULTS)).items():
-            unread = onwards(self._began, topics.RESULTS, partition, span)
+            unread = onwards(self.began, topics.RESULTS, partition, span)
             async for delivery in self._stream.read(topics.RESULTS, partition, unread, may_be_one):
                 match delivery.data:
                     case e.TrajectoryStored(run=self.run, status="failed") as result:
-                        yield result
+                        if self._latest(result.group, result.task, result.sample) == result.rollout_id:
+                            failed.add(result.rollout_id)
+        return failed
 
-    def _is_latest(self, result: e.TrajectoryStored) -> bool:
-        sql = "SELECT 1 FROM rollouts WHERE task = ? AND sample = ? AND id = ?"
-        return bool(self._record.execute(sql, (result.task, result.sample, result.rollout_id)).fetchone())
+    async def _send_unsent(self, orders: Sequence[TaskOrder]) -> None:
+        for order in orders:
+            if order.archives and any(self._unsent(order)):
+                await self.store(order.archives)
+        await self.send(request for order in orders for request in self._unsent(order))
+
+    def _unsent(self, order: TaskOrder) -> Iterator[e.RolloutRequested]:
+        group, task, _ = order.request.place
+        return (order.sample(it) for it in range(order.samples) if not self._latest(group, task, it))
+
+    def _latest(self, group: str, task: str, sample: int) -> str | None:
+        sql = "SELECT id FROM rollouts WHERE key = ? AND task = ? AND sample = ?"
+        row = self._index.execute(sql, (group, task, sample)).fetchone()
+        return row[0] if row else None
+
+    def _keep_latest(self, requests: Sequence[e.RolloutRequested]) -> int:
+        return self._index.executemany(KEEP_LATEST, [(*it.place, it.retry, it.rollout_id) for it in requests]).rowcount
+
+    def _record_sent(self, requests: Sequence[e.RolloutRequested]) -> None:
+        super()._record_sent(requests)
+        self._keep_latest(requests)
+
+    async def _compare(self, order: TaskOrder, topic: str, offset: int) -> None:
+        async with aclosing(self._stream.read(topic, 0, Span(offset, offset + 1))) as deliveries:
+            found = [it.data async for it in deliveries if isinstance(it.data, e.RolloutRequested)]
+        try:
+            for earlier in found:
+                _refuse_other_work(earlier, order.request)
+        except BadInput as error:
+            raise BadInput(f"{order.source}: {error}") from None
+
+
+def _refuse_other_work(earlier: e.RolloutRequested, now: e.RolloutRequested) -> None:
+    """Two requests for one rollout must agree in recipe, task and the work that they grade again."""
+    refuse_difference(earlier, now)
+    if regraded(earlier) != regraded(now):
+        what = f"other work on the task {earlier.task.name!r}"
+        raise BadInput(f"the run {now.run!r} was started to grade {what}: give another --name")
 
 
 def _content(request: e.RolloutRequested) -> bytes:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import megaflow as client
-from megaflow.client.submitted_run import requests_of
+from megaflow.producers.submitter import requests_of
 from megaflow.schemas.topics import client_key
 from tests.builders import WRITE_ANSWER, write_task
 from tests.consumers.model.service import tool_call, until

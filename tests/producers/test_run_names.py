@@ -3,8 +3,8 @@
 import pytest
 
 from megaflow.cli.lookup import find_rollout
-from megaflow.client.submitted_run import requests_of, send_requests
 from megaflow.producers.run_names import beginning, claim_name
+from megaflow.producers.submitter import Submitter, requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.settings import Settings
@@ -28,9 +28,7 @@ async def deployment(settings):
 
 
 async def send(deployment, run, samples):
-    await send_requests(
-        deployment.stream, topics.DEFAULT_QUEUE, [builders.request(run=run, sample=it) for it in samples]
-    )
+    await Submitter(deployment, run, topics.DEFAULT_QUEUE).send(builders.request(run=run, sample=it) for it in samples)
 
 
 async def began(deployment):

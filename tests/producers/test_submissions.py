@@ -5,8 +5,8 @@ import json
 import pytest
 
 from megaflow.cli import submit as command
-from megaflow.client.submitted_run import requests_of
 from megaflow.producers import submissions
+from megaflow.producers.submitter import requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput
@@ -18,9 +18,9 @@ from tests.tasksets.conftest import ROW
 
 
 @pytest.fixture(autouse=True)
-def small_lots(monkeypatch):
+def small_batches(monkeypatch):
     monkeypatch.setattr(command, "CHECKED_FIRST", 4)
-    monkeypatch.setattr(submissions, "LOT", 2)
+    monkeypatch.setattr(submissions, "TASKS_AT_ONCE", 2)
 
 
 @pytest.fixture

@@ -1,22 +1,14 @@
-"""Checking tasks: the rollouts that try each one, and the verdict that follows from them."""
+"""The verdict on a task that follows from its oracle and nop rollouts."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
-from pydantic import ValidationError
-
-from megaflow.client.batches import RequestBatch, check_size, new_name
-from megaflow.schemas import events as e
-from megaflow.schemas.base import Data, SandboxKind
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.base import Data
 from megaflow.schemas.repositories import Suite, TestStatus
 from megaflow.schemas.rollouts import Cause
-from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
 from megaflow.schemas.trajectories import Extra
-from megaflow.tasksets import Loaded
 
-REPEATS = 3
 FINDINGS = frozenset({Cause.IMAGE_UNAVAILABLE, Cause.VERIFIER_BROKEN})
 """The causes of failure that lie in a task. Any other is ours."""
 
@@ -74,34 +66,6 @@ class Verdict(Data):
     rollouts: list[str]
     build_log: str | None = None
     """Where it is kept."""
-
-
-def batch_of(
-    tasks: Sequence[Loaded], name: str | None, settings: Settings, sandbox: SandboxKind | None
-) -> RequestBatch:
-    """Each agent has a group of its own, since a rollout's id does not depend on its agent."""
-    repeats = settings.samples if "samples" in settings.model_fields_set else REPEATS
-    check_size(2 * repeats * len(tasks))
-    run = new_name("check") if name is None else name
-    fields = {"run": run, "sandbox": sandbox, **settings.model_dump(include={"grading", "action_timeout"})}
-    try:
-        requests = [
-            e.RolloutRequested(**fields, task=task, agent=agent, group=agent, sample=sample)
-            for task in (_showing_every_test(loaded.task) for loaded in tasks)
-            for sample in range(repeats)
-            for agent in (("oracle", "nop") if task.solution else ("nop",))
-        ]
-    except ValidationError as error:
-        raise BadInput(explain(error)) from None
-    return RequestBatch(run, requests, name is None, {loaded.name: loaded.archives for loaded in tasks})
-
-
-def _showing_every_test(task: Task) -> Task:
-    """A grader reports every test's status only for a suite that lists none."""
-    if not (task.verifier.suite and task.lacks_lists):
-        return task
-    suite = task.verifier.suite.model_copy(update={"fail_to_pass": None, "pass_to_pass": None})
-    return task.model_copy(update={"verifier": task.verifier.model_copy(update={"suite": suite})})
 
 
 def judge(task: Task, trials: Sequence[CheckedRollout]) -> Verdict:

@@ -8,10 +8,12 @@ import pytest
 
 from megaflow.bus import Message
 from megaflow.client.batches import RequestBatch
-from megaflow.client.submitted_run import SubmittedRun, requests_of
+from megaflow.client.submitted_run import SubmittedRun
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.producers.run_names import claim_name
+from megaflow.producers.submissions import open_submission
+from megaflow.producers.submitter import requests_of
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
 from megaflow.schemas.errors import MegaFlowError
@@ -111,16 +113,16 @@ async def test_a_command_cannot_take_another_clients_unfinished_run_for_a_new_on
 
 
 async def test_whoever_waits_for_a_deleted_request_is_told(site):
-    run = SubmittedRun(
-        site.deployment, RequestBatch("run", [request(agent="oracle", model=None)], is_new=True), "default"
-    )
-    await run.open(retry_failed=False)
-    await run.submit()
-    await site.delete(QUEUE)
+    asked = request(agent="oracle", model=None)
+    async with open_submission(site.deployment, "run", "default") as submission:
+        await submission.send([asked])
+        run = SubmittedRun(submission, RequestBatch("run", [asked], is_new=True))
+        await run.open(retry_failed=False)
+        await site.delete(QUEUE)
 
-    async with site.workers("scheduler"):
-        with pytest.raises(MegaFlowError, match="the broker deleted requests"):
-            await asyncio.wait_for(run.complete(lambda _: None), 60)
+        async with site.workers("scheduler"):
+            with pytest.raises(MegaFlowError, match="the broker deleted requests"):
+                await asyncio.wait_for(run.complete(lambda _: None), 60)
 
 
 async def test_a_slot_whose_later_entries_were_deleted_is_failed_and_freed(site):
