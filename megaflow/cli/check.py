@@ -10,7 +10,7 @@ from pathlib import Path
 from megaflow import tasksets
 from megaflow.bus.backoff import persist
 from megaflow.cli.report import Report
-from megaflow.cli.run import host_kind, see_through
+from megaflow.cli.run import host_kind, run_batch
 from megaflow.cli.terminal import one_line, say, say_json, some, tell
 from megaflow.client.batches import for_checks
 from megaflow.client.submitted_run import SubmittedRun
@@ -32,7 +32,7 @@ async def check(
     if path:
         pinning.refuse_output(path, loaded)
     batch = for_checks(loaded, name, settings, host_kind(settings))
-    return await see_through(batch, settings, retry_failed, as_json, partial(Verdicts, tasks=loaded, output=path))
+    return await run_batch(batch, settings, retry_failed, as_json, partial(Verdicts, tasks=loaded, output=path))
 
 
 class Verdicts(Report):

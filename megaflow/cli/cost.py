@@ -29,9 +29,9 @@ async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
     for log in [(await find(settings, run, runs=True)).log] if run is not None else every_log(settings):
         async with caught_up(settings, log) as monitor:
             runs = {name: monitor.index.ids(name) for name in ([run] if run else monitor.index.names())}
-            books = await read_books(monitor.stream)
-            lines += _of_rollouts(books, run, runs[run]) if run else _of_runs(books, runs)
-            notes += await _what_is_to_come(monitor.stream, books, runs, bool(run))
+            records = await read_books(monitor.stream)
+            lines += _of_rollouts(records, run, runs[run]) if run else _of_runs(records, runs)
+            notes += await _what_is_to_come(monitor.stream, records, runs, bool(run))
 
     if as_json:
         for line in lines:
@@ -46,20 +46,20 @@ async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
     return 0
 
 
-def _of_runs(books: CostRecords, runs: Mapping[str, Sequence[str]]) -> Iterator[CostLine]:
-    costs, unused = books.costs()
+def _of_runs(records: CostRecords, runs: Mapping[str, Sequence[str]]) -> Iterator[CostLine]:
+    costs, unused = records.costs()
     for run, members in runs.items():
         yield _of_run(costs, run, members)
-    if pruned := [cost for rollout, cost in costs.items() if books.results[rollout].run not in runs]:
+    if pruned := [cost for rollout, cost in costs.items() if records.results[rollout].run not in runs]:
         yield CostLine("(pruned runs)", {"kind": "pruned", "rollouts": len(pruned)}, Cost.sum(pruned))
     if unused:
         facts = {"kind": "unused", "instance_ids": sorted(unused)}
         yield CostLine(f"(unused instances: {len(unused)})", facts, Cost.sum(unused.values()))
 
 
-def _of_rollouts(books: CostRecords, run: str, members: Sequence[str]) -> Iterator[CostLine]:
-    costs = books.costs().rollouts
-    for result in (books.results[rollout] for rollout in members if rollout in costs):
+def _of_rollouts(records: CostRecords, run: str, members: Sequence[str]) -> Iterator[CostLine]:
+    costs = records.costs().rollouts
+    for result in (records.results[rollout] for rollout in members if rollout in costs):
         facts = {"kind": "rollout", **result.model_dump(include={"rollout_id", "run", "task", "sample", "retry"})}
         yield CostLine(f"{result.rollout_id} {result.task}", facts, costs[result.rollout_id])
     yield _of_run(costs, run, members)
@@ -73,17 +73,19 @@ def _of_run(costs: Mapping[str, Cost], run: str, members: Sequence[str]) -> Cost
 
 
 async def _what_is_to_come(
-    stream: Stream, books: CostRecords, runs: Mapping[str, Sequence[str]], only_theirs: bool
+    stream: Stream, records: CostRecords, runs: Mapping[str, Sequence[str]], only_theirs: bool
 ) -> list[str]:
     rollouts = {rollout for members in runs.values() for rollout in members}
-    instances = {instance for instance, tenants in books.tenants.items() if not rollouts.isdisjoint(tenants)}
+    instances = {instance for instance, tenants in records.tenants.items() if not rollouts.isdisjoint(tenants)}
     if not only_theirs:
         instances |= {beat.instance for beat in (await workers(stream)).values() if beat.instance}
-    billed = instances & books.bills.keys()
+    billed = instances & records.bills.keys()
     counts = {
         "instances that are still up, so that idle time is not final": len(instances - billed),
-        "bills that wait for a rollout to end before they are shared out": sum(not books.is_left(it) for it in billed),
-        "rollouts that have not ended, and are not counted": len(rollouts - books.results.keys()),
+        "bills that wait for a rollout to end before they are shared out": sum(
+            not records.is_left(it) for it in billed
+        ),
+        "rollouts that have not ended, and are not counted": len(rollouts - records.results.keys()),
     }
     return [f"{what}: {count}" for what, count in counts.items() if count]
 

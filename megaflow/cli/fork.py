@@ -3,7 +3,7 @@
 from typing import Any
 
 from megaflow.cli.lookup import find_rollout
-from megaflow.cli.run import see_through
+from megaflow.cli.run import run_batch
 from megaflow.client.batches import RequestBatch, check_size, new_name
 from megaflow.producers.forks import forks
 from megaflow.schemas.errors import BadInput
@@ -32,4 +32,4 @@ async def fork(
     check_size(settings.samples)
     run = new_name("fork") if name is None else name
     requests = forks(parent, step, settings.samples, run, changes)
-    return await see_through(RequestBatch(run, requests, is_new=name is None), settings, retry_failed, as_json)
+    return await run_batch(RequestBatch(run, requests, is_new=name is None), settings, retry_failed, as_json)

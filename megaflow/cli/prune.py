@@ -85,7 +85,7 @@ async def _prune_log(settings: Settings, own_log: Path | None, chosen: set[str],
 
 async def _delete_weights(settings: Settings, deployment: Deployment) -> None:
     """The gateway's copy of what was last published to this log."""
-    lineages, root = WeightHistories(deployment.stream), settings.weights_dir or settings.home / "weights"
-    await lineages.catch_up()
-    for model in lineages:
+    histories, root = WeightHistories(deployment.stream), settings.weights_dir or settings.home / "weights"
+    await histories.catch_up()
+    for model in histories:
         await asyncio.to_thread(shutil.rmtree, folder_of(root, deployment.stream.bus.identity, model), True)

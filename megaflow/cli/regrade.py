@@ -9,7 +9,7 @@ from typing import Any
 from megaflow import tasksets
 from megaflow.cli.lookup import find, pruned, where_to_start
 from megaflow.cli.report import Report
-from megaflow.cli.run import host_kind, see_through
+from megaflow.cli.run import host_kind, run_batch
 from megaflow.cli.terminal import some, tell
 from megaflow.client.batches import RequestBatch, new_name
 from megaflow.client.regrades import MISSING, Regrade
@@ -39,7 +39,7 @@ async def regrade(
     if not tasks and flags.keys() & {"filters", "slice"}:
         raise BadInput("--filter and --slice choose among --tasks, so give those too")
     if await pruned(settings, {source}) and not is_file:
-        return await see_through(await _orphan(settings, source, name), settings, retry_failed, as_json)
+        return await run_batch(await _batch_of_pruned_source(settings, source, name), settings, retry_failed, as_json)
 
     run = new_name("regrade") if name is None else name
     grading = settings.grading if is_file or "grading" in flags else None
@@ -56,7 +56,7 @@ async def regrade(
         for line in left_out:
             tell(f"left out {line}")
         batch = RequestBatch(run, plan.requests, name is None, plan.archives)
-        return await see_through(batch, settings, retry_failed, as_json, partial(RegradeReport, plan=plan))
+        return await run_batch(batch, settings, retry_failed, as_json, partial(RegradeReport, plan=plan))
 
 
 def _load(tasks: Sequence[str], settings: Settings) -> dict[str, Loaded]:
@@ -76,7 +76,7 @@ async def _add_run(plan: Regrade, settings: Settings, run: str, tasks: Mapping[s
     plan.requests.sort(key=lambda request: order[request.place])  # Neighbours share an image.
 
 
-async def _orphan(settings: Settings, source: str, name: str | None) -> RequestBatch:
+async def _batch_of_pruned_source(settings: Settings, source: str, name: str | None) -> RequestBatch:
     """A regrade goes on from its own requests, once the run that it grades has been pruned."""
     if name is None:
         raise BadInput(f"the run {source!r} was pruned, and its events with it")

@@ -1,4 +1,4 @@
-"""`run` sees a run through to its end, with workers of its own if none is up. So do the other commands that wait."""
+"""`run` and the other commands that wait for a run to end, with workers of their own if none is up."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -25,7 +25,7 @@ async def run(
     settings: Settings, tasks: Sequence[str], push: bool, name: str | None, retry_failed: bool, as_json: bool
 ) -> int:
     batch = from_tasks(tasks, name, settings, host_kind(settings), push)
-    return await see_through(batch, settings, retry_failed, as_json)
+    return await run_batch(batch, settings, retry_failed, as_json)
 
 
 def host_kind(settings: Settings) -> SandboxKind | None:
@@ -33,7 +33,7 @@ def host_kind(settings: Settings) -> SandboxKind | None:
     return settings.sandbox if settings.bus else None
 
 
-async def see_through(
+async def run_batch(
     batch: RequestBatch, settings: Settings, retry_failed: bool, as_json: bool, reporter: Callable[..., Report] = Report
 ) -> int:
     """Start or resume the batch's run, wait for it, and return the exit code. `reporter` makes its `Report`."""
@@ -80,18 +80,18 @@ async def _complete(opened: SubmittedRun, settings: Settings, report: Report) ->
         others = {} if is_done else await _find_workers(opened, settings)
         if not is_done:
             _refuse_ephemeral(opened, others, settings)
-        crew = None if is_done or others else await _hire(stack, opened, settings)
-        at_once = _lean_on(others, opened.batch, settings) if others else None
+        own = None if is_done or others else await _start_own_workers(stack, opened, settings)
+        at_once = _use_deployment(others, opened.batch, settings) if others else None
         await opened.store_archives()
 
         async def work() -> None:
-            if not crew:
+            if not own:
                 discovery = WorkerDiscovery(opened.deployment, settings)
                 async with discovery.listening():
                     await discovery.until_none_is_up()
                 _refuse_ephemeral(opened, {}, settings)
                 tell("no worker is up any more, so this command starts its own")
-            await (crew or await _hire(stack, opened, settings)).run()
+            await (own or await _start_own_workers(stack, opened, settings)).run()
 
         with report.showing():
             if is_done:
@@ -99,8 +99,8 @@ async def _complete(opened: SubmittedRun, settings: Settings, report: Report) ->
             async with asyncio.TaskGroup() as group:
                 working = group.create_task(work())
                 await opened.complete(report.add, at_once, report.findings)
-                if crew and not opened.pause:
-                    await crew.settle()
+                if own and not opened.pause:
+                    await own.settle()
                 working.cancel()
 
 
@@ -114,21 +114,21 @@ def _refuse_ephemeral(opened: SubmittedRun, others: dict[str, Heartbeat], settin
         raise BadInput(f"--mode ephemeral needs a fleet to launch its instances, and this run has none: {way}")
 
 
-async def _hire(stack: AsyncExitStack, opened: SubmittedRun, settings: Settings) -> Workers:
+async def _start_own_workers(stack: AsyncExitStack, opened: SubmittedRun, settings: Settings) -> Workers:
     first = opened.batch.requests[0]
     if first.model and not regraded(first) and not settings.gateway_url:
         settings.refuse_model(first.model, first.token_in, first.max_cost is not None)
     if first.task.pushes_image and not regraded(first) and not settings.image_repository:
         raise BadInput("say where sandboxes are pushed, with the setting image_repository")
-    crew = await stack.enter_async_context(start_workers(opened.deployment, settings))
-    if crew.host and crew.host.kind == "local":
+    own = await stack.enter_async_context(start_workers(opened.deployment, settings))
+    if own.host and own.host.kind == "local":
         opened.batch.refuse_images()
     if not regraded(first):
         await installed(settings, first.agent, first.program)
-    return crew
+    return own
 
 
-def _lean_on(others: dict[str, Heartbeat], batch: RequestBatch, settings: Settings) -> int | None:
+def _use_deployment(others: dict[str, Heartbeat], batch: RequestBatch, settings: Settings) -> int | None:
     """Check what the deployment can do, and return how many rollouts to keep out at once."""
     kinds = set() if "fleet" in roles_of(others) else {beat.kind for beat in others.values() if beat.kind}
     if kinds and settings.sandbox and settings.sandbox not in kinds:

@@ -40,14 +40,14 @@ async def serve(settings: Settings, address: str, port: int | None, role: Role |
         async with AsyncExitStack() as stack:
             probe = await _open_probe(stack, settings)
             deployment = await stack.enter_async_context(connect(settings, queues=settings.queues))
-            crew = await stack.enter_async_context(start_workers(deployment, settings, roles))
+            workers = await stack.enter_async_context(start_workers(deployment, settings, roles))
             if probe:
-                probe.watch(crew, deployment.stream)
+                probe.watch(workers, deployment.stream)
             if port is not None:
-                app = _application(listeners, crew, deployment.stream, settings)
+                app = _application(listeners, workers, deployment.stream, settings)
                 bound = await stack.enter_async_context(listening(app, address, port))
                 log.info("listening", address=address, port=bound)
-            await _run_until_drained(crew, settings.drain_timeout)
+            await _run_until_drained(workers, settings.drain_timeout)
     return 0
 
 
@@ -82,26 +82,26 @@ def _listeners(settings: Settings, role: Role | None) -> list[Role]:
     return listeners
 
 
-def _application(listeners: list[Role], crew: Workers, stream: Stream, settings: Settings) -> web.Application:
+def _application(listeners: list[Role], workers: Workers, stream: Stream, settings: Settings) -> web.Application:
     app = web.Application()
     if "gateway" in listeners:
-        assert crew.gateway and settings.gateway_token
+        assert workers.gateway and settings.gateway_token
         names = list(dict.fromkeys([*filter(None, [settings.model]), *settings.models]))
         sampling = Sampling(**dict(settings.sampling))
-        app = front(crew.gateway, settings.gateway_token.get_secret_value(), sampling, names)
+        app = front(workers.gateway, settings.gateway_token.get_secret_value(), sampling, names)
     if "fleet" in listeners and settings.bridge_token:
         add_bridge(app, stream, settings.bridge_token.get_secret_value())
     return app
 
 
-async def _run_until_drained(crew: Workers, timeout: float) -> None:
+async def _run_until_drained(workers: Workers, timeout: float) -> None:
     """SIGTERM drains. A second one, like Ctrl-C, stops without waiting."""
     loop, asked = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, asked.set)
     async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(crew.run())
+        running = tasks.create_task(workers.run())
         await asked.wait()
-        draining = tasks.create_task(crew.drain(timeout))
+        draining = tasks.create_task(workers.drain(timeout))
         loop.add_signal_handler(signal.SIGTERM, draining.cancel)
         await asyncio.wait([draining])
         running.cancel()

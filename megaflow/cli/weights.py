@@ -11,11 +11,11 @@ from megaflow.wiring.deployment import connect
 async def weights(settings: Settings, name: str, path: str, version: int, rollback: bool, run: str | None) -> int:
     log = (await find(settings, run, runs=True)).log if run else None
     async with connect(settings, log) as deployment:
-        lineages = WeightHistories(deployment.stream)
-        await lineages.catch_up()
-        update = update_of(name, path, version, lineages[name].generation + rollback)
+        histories = WeightHistories(deployment.stream)
+        await histories.catch_up()
+        update = update_of(name, path, version, histories[name].generation + rollback)
         try:
-            live = await publish(deployment.stream, lineages, update, "--rollback")
+            live = await publish(deployment.stream, histories, update, "--rollback")
         except (NoGateway, Refused) as error:
             may_be_a_runs = isinstance(error, NoGateway) and not (settings.bus or run)
             hint = "; a `megaflow run` has its own, which --run names" if may_be_a_runs else ""

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Inner = TypeVar("Inner")
 
 
-class Portal:
+class LoopThread:
     """An event loop in a thread of its own, and the ways to wait for it from another."""
 
     def __enter__(self) -> Self:
@@ -84,24 +84,24 @@ class Portal:
             self.call(lambda: context.__aexit__(None, None, None))
 
 
-class Twin(Generic[Inner]):
+class BlockingWrapper(Generic[Inner]):
     """The blocking form of one of the client's objects."""
 
-    def __init__(self, portal: Portal, inner: Inner) -> None:
-        self._portal, self._inner = portal, inner
+    def __init__(self, thread: LoopThread, inner: Inner) -> None:
+        self._thread, self._inner = thread, inner
 
 
 def _blocking(
     method: Callable[Concatenate[Inner, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Twin[Inner], P], T]:
+) -> Callable[Concatenate[BlockingWrapper[Inner], P], T]:
     @wraps(method)
-    def call(twin: Twin[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return twin._portal.call(lambda: method(twin._inner, *args, **kwargs))
+    def call(wrapper: BlockingWrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wrapper._thread.call(lambda: method(wrapper._inner, *args, **kwargs))
 
     return call
 
 
-class BlockingRun(Twin[Run]):
+class BlockingRun(BlockingWrapper[Run]):
     add = _blocking(Run.add)
     sample = _blocking(Run.sample)
     cancel = _blocking(Run.cancel)
@@ -112,33 +112,33 @@ class BlockingRun(Twin[Run]):
 
     @property
     def cursor(self) -> str:
-        return self._portal.read(lambda: self._inner.cursor)
+        return self._thread.read(lambda: self._inner.cursor)
 
     def groups(self) -> Iterator[Group]:
-        return self._portal.iterate(self._inner.groups())
+        return self._thread.iterate(self._inner.groups())
 
 
-class BlockingFeed(Twin[Feed]):
+class BlockingFeed(BlockingWrapper[Feed]):
     @property
     def cursor(self) -> str:
-        return self._portal.read(lambda: self._inner.cursor)
+        return self._thread.read(lambda: self._inner.cursor)
 
     @property
     def stats(self) -> FeedStats:
-        return self._portal.read(lambda: self._inner.stats)
+        return self._thread.read(lambda: self._inner.stats)
 
     @property
     def set_aside(self) -> dict[str, str]:
-        return self._portal.read(lambda: self._inner.set_aside)
+        return self._thread.read(lambda: self._inner.set_aside)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> list[Group]:
-        return next(self._portal.iterate(self._inner))
+        return next(self._thread.iterate(self._inner))
 
 
-class BlockingFlow(Twin[Flow]):
+class BlockingFlow(BlockingWrapper[Flow]):
     publish_weights = _blocking(Flow.publish_weights)
     restore_weights = _blocking(Flow.restore_weights)
     weights = _blocking(Flow.weights)
@@ -146,20 +146,20 @@ class BlockingFlow(Twin[Flow]):
     def submit(
         self, tasks: Tasks = (), *, name: str | None = None, group: str = "", cursor: str | None = None, **settings: Any
     ) -> BlockingRun:
-        run = self._portal.call(lambda: self._inner.submit(tasks, name=name, group=group, cursor=cursor, **settings))
-        return BlockingRun(self._portal, run)
+        run = self._thread.call(lambda: self._inner.submit(tasks, name=name, group=group, cursor=cursor, **settings))
+        return BlockingRun(self._thread, run)
 
     @contextmanager
     def feed(
         self, tasks: Tasks, *, name: str | None = None, cursor: str | None = None, **options: Any
     ) -> Iterator[BlockingFeed]:
-        unopened = self._portal.read(lambda: self._inner.feed(tasks, name=name, cursor=cursor, **options))
-        with self._portal.enter(unopened) as feed:
-            yield BlockingFeed(self._portal, feed)
+        unopened = self._thread.read(lambda: self._inner.feed(tasks, name=name, cursor=cursor, **options))
+        with self._thread.enter(unopened) as feed:
+            yield BlockingFeed(self._thread, feed)
 
 
 @contextmanager
 def connect_blocking(bus: str | None = None, *, home: Source | None = None, **settings: Any) -> Iterator[BlockingFlow]:
     """Takes what `connect` takes."""
-    with Portal() as portal, portal.enter(connect(bus, home=home, **settings)) as flow:
-        yield BlockingFlow(portal, flow)
+    with LoopThread() as thread, thread.enter(connect(bus, home=home, **settings)) as flow:
+        yield BlockingFlow(thread, flow)

@@ -1,4 +1,4 @@
-"""What the runs and feeds of one client share: its deployment, its workers, and the readers of their news."""
+"""What the runs and feeds of one client share: its deployment, its workers, and the readers of their events."""
 
 import re
 from collections.abc import AsyncIterator, Mapping
@@ -38,27 +38,27 @@ async def open_connection(keywords: Mapping[str, Any]) -> AsyncIterator["Connect
     flags = _flags(keywords)
     settings = load_settings(flags)
     async with connect(settings) as deployment:
-        lifeline = BackgroundTasks()
+        background = BackgroundTasks()
         try:
-            connection = Connection(deployment, settings, flags, lifeline)
+            connection = Connection(deployment, settings, flags, background)
             await connection.open()
             yield connection
         finally:
-            await lifeline.close()
+            await background.close()
 
 
 class Connection:
     def __init__(
-        self, deployment: Deployment, settings: Settings, flags: dict[str, Any], lifeline: BackgroundTasks
+        self, deployment: Deployment, settings: Settings, flags: dict[str, Any], background: BackgroundTasks
     ) -> None:
         self.deployment = deployment
         self._flags = flags
-        self._lifeline = lifeline
-        self._staff = AvailableWorkers(deployment, settings, lifeline)
-        self._lineages = WeightHistories(deployment.stream)
-        self.waiting = Waiting(deployment.stream, lifeline)
+        self._background = background
+        self._workers = AvailableWorkers(deployment, settings, background)
+        self._histories = WeightHistories(deployment.stream)
+        self.waiting = Waiting(deployment.stream, background)
         self.feeds: list[OpenFeed] = []
-        roster = self._staff.discovery.roster
+        roster = self._workers.discovery.roster
         self.feed_names: FeedNames = (
             LeasedNames(deployment.blobs, roster) if settings.bus else LockedNames(settings.home / "feeds")
         )
@@ -66,20 +66,20 @@ class Connection:
         """By model."""
 
     async def open(self) -> None:
-        await self._staff.open()
+        await self._workers.open()
         await self.waiting.open()
-        self._lifeline.spawn(self._lineages.follow())
+        self._background.spawn(self._histories.follow())
 
-    async def lineage(self, model: str) -> WeightHistory:
+    async def weight_history(self, model: str) -> WeightHistory:
         """It is up to date when this returns, and keeps itself so."""
-        self._lifeline.check()
+        self._background.check()
         end = (await self.deployment.stream.spans(topics.CONTROL))[0].end
-        await self._lifeline.guard(self._lineages.reach(end - 1))
-        return self._lineages[model]
+        await self._background.guard(self._histories.reach(end - 1))
+        return self._histories[model]
 
     def draft_run(self, name: str | None, settings: Mapping[str, Any], is_feed: bool = False) -> Requester:
         """It can load and refuse tasks, and the run leaves no trace until `open_run`."""
-        self._lifeline.check()
+        self._background.check()
         name = new_name() if name is None else name
         if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
             raise BadInput(f"a run's name is up to 100 letters, digits, dots, dashes and underscores, not {name!r}")
@@ -89,15 +89,15 @@ class Connection:
 
         chosen = load_settings(_flags(settings, self._flags))
         submitter = Submitter(self.deployment, name, chosen.queue)
-        return Requester(submitter, self._staff, Tracker(submitter, self._lifeline, self.waiting), chosen, is_feed)
+        return Requester(submitter, self._workers, Tracker(submitter, self._background, self.waiting), chosen, is_feed)
 
     async def open_run(self, requester: Requester) -> None:
         """Claim its name, or resume it if its recipe is the same."""
         is_new = await requester.submitter.claim("name")
-        await requester.agree(is_new)
+        await requester.check_recipe(is_new)
         await persist(self.deployment.stream.bus.create, [Topic(topics.requests(requester.settings.queue))])
         self.waiting.queues[requester.run] = requester.settings.queue
-        await self._staff.prepare_for(requester.recipe)
+        await self._workers.prepare_for(requester.recipe)
         if not is_new:
             await self.waiting.forget_pauses(requester.run)
             await requester.submitter.resume()
@@ -105,9 +105,9 @@ class Connection:
     async def publish(self, update: e.WeightsUpdated, feed: OpenFeed | None = None) -> e.WeightsLive:
         """Weights that are published while a feed is open are that feed's."""
         feed = feed or next((it for it in self.feeds if it.model == update.model), None)
-        update = of_feed(update, feed, self._lineages[update.model]) if feed else update
-        work = weight_publishing.publish(self.deployment.stream, self._lineages, update, "call restore_weights")
-        live = await self._lifeline.guard(work)
+        update = of_feed(update, feed, self._histories[update.model]) if feed else update
+        work = weight_publishing.publish(self.deployment.stream, self._histories, update, "call restore_weights")
+        live = await self._background.guard(work)
         self.published[update.model] = Publication(update.rank, feed)
         return live
 

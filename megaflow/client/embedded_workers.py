@@ -19,7 +19,7 @@ STOP_TIMEOUT = 30.0
 BAD_INPUT = 2
 
 
-async def employ(settings: Settings) -> NoReturn:
+async def run_embedded_workers(settings: Settings) -> NoReturn:
     """Keep them until cancelled, and raise if they stop. Their own session spares them a notebook's interrupts."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
@@ -29,14 +29,14 @@ async def employ(settings: Settings) -> NoReturn:
         # Settings hold keys, which arguments and variables would show to other processes.
         said, _ = await process.communicate(pickle.dumps((os.getpid(), settings.model_fields_set, dict(settings))))
     finally:
-        await _dismiss(process)
+        await _stop(process)
     if process.returncode == BAD_INPUT:
         raise BadInput(said.decode().strip())
     cause = said.decode().strip() or f"exit status {process.returncode}"
     raise MegaFlowError(f"this client's own workers have stopped ({cause}): connect again to resume")
 
 
-async def _dismiss(process: asyncio.subprocess.Process) -> None:
+async def _stop(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError):
         process.terminate()
         try:
@@ -67,15 +67,15 @@ async def _work(settings: Settings, client: int) -> None:
     from megaflow.wiring.deployment import connect
     from megaflow.wiring.workers import start_workers
 
-    dismissed = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, dismissed.set)
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     async with (
         connect(settings, queues=settings.queues) as deployment,
-        start_workers(deployment, settings) as crew,
+        start_workers(deployment, settings) as workers,
         asyncio.TaskGroup() as tasks,
     ):
-        running = tasks.create_task(crew.run())
-        while os.getppid() == client and not dismissed.is_set():
+        running = tasks.create_task(workers.run())
+        while os.getppid() == client and not terminated.is_set():
             await asyncio.sleep(ORPHAN_POLL)
-        await crew.settle()
+        await workers.settle()
         running.cancel()

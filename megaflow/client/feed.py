@@ -98,7 +98,7 @@ class Feed:
         ]
         earlier, unfinished, outdated = await self._earlier_tries()
         self._plan = FeedPlan(
-            options, order, cursor, await connection.lineage(self._model), earlier, unfinished, outdated
+            options, order, cursor, await connection.weight_history(self._model), earlier, unfinished, outdated
         )
         self._first_weights: tuple[int, int] | None = None
 
@@ -160,21 +160,21 @@ class Feed:
 
     async def _choose_weights(self) -> None:
         """At the first request for a batch, since a trainer may publish its own once the feed is open."""
-        connection, lineage = self._connection, await self._connection.lineage(self._model)
+        connection, history = self._connection, await self._connection.weight_history(self._model)
         if self._first_weights is not None:
             await self._refuse_other_weights()
             return
         own, is_resuming = connection.published.get(self._model), self._plan.cursor.end > 0
-        if reset := reset_for(self._entry, lineage, own, self._options.start_from, is_resuming):
-            other = lineage.newest and lineage.newest.run
+        if reset := reset_for(self._entry, history, own, self._options.start_from, is_resuming):
+            other = history.newest and history.newest.run
             if other and other != self._entry.run and await connection.feed_names.is_in_use(other):
                 raise BadInput(f"the run {other!r} is training {self._model!r}: stop it, or use another model")
             await connection.publish(reset, self._entry)
-            await connection.lineage(self._model)
-        self._first_weights = lineage.newest.rank if lineage.newest else (0, -1)
+            await connection.weight_history(self._model)
+        self._first_weights = history.newest.rank if history.newest else (0, -1)
 
     async def _refuse_other_weights(self) -> None:
-        newest = (await self._connection.lineage(self._model)).newest
+        newest = (await self._connection.weight_history(self._model)).newest
         if self._options.start_from == "live" or not newest or newest.rank == self._first_weights:
             return
         if newest.run not in (None, *(it.run for it in self._connection.feeds)):
@@ -234,7 +234,7 @@ class Feed:
         async with aclosing(self._stream.follow(topics.CONTROL, 0, offset)) as batches:
             async for batch in batches:
                 if any(isinstance(it.data, e.WeightsLive) for it in batch):
-                    await self._connection.lineage(self._model)
+                    await self._connection.weight_history(self._model)
                     self._plan.recheck()
                     self._act()
 

@@ -126,7 +126,7 @@ class FeedPlan:
         options: FeedOptions,
         order: GroupOrder,
         cursor: FeedCursor,
-        lineage: WeightHistory,
+        history: WeightHistory,
         earlier: Collection[Try] = (),
         unfinished: Iterable[Try] = (),
         outdated: Collection[Try] = (),
@@ -137,7 +137,7 @@ class FeedPlan:
         """The last error of each task that is no longer sampled."""
         self._options = options
         self._order = order
-        self._lineage = lineage
+        self._history = history
         self._earlier = earlier
         self._outdated = outdated
         self._strays = set(unfinished)
@@ -178,7 +178,7 @@ class FeedPlan:
                 if running in self._sampled_by and self._is_stale([self._sampled_by[running]]):
                     self._stop(group, [running], "stale")
             self._settle(group)
-        self._top_up()
+        self._fill()
 
     def sampled(self, running: Try, weights: Weights) -> None:
         """These weights answered a call of a rollout that is under way."""
@@ -208,7 +208,7 @@ class FeedPlan:
         self._settle(group)
         if group.is_ready and not group.graded and self._task_failures[task] >= max(TASK_FAILURES, self._options.width):
             self._set_aside(task)
-        self._top_up()
+        self._fill()
 
     def take(self) -> list[Group] | None:
         """The batch that was asked for, None if it is not ready, or an empty one once the epochs are over."""
@@ -217,7 +217,7 @@ class FeedPlan:
         ready = [group for group in self._open.values() if group.is_ready]
         is_barren = not ready and self._closed and not self.cursor.end
         if is_barren or (len(ready) < self._options.groups and self._has_given_up()):
-            raise self._hopeless()
+            raise self._too_much_waste()
         self._refuse_foreign_weights(ready)
 
         batch = sorted(ready, key=lambda it: (-self._staleness(it), it.number))[: self._options.groups]
@@ -248,7 +248,7 @@ class FeedPlan:
         self._starts, self._cancels = {}, []
         return orders
 
-    def _top_up(self) -> None:
+    def _fill(self) -> None:
         most = self._batches * (self._options.groups + self._options.extra_groups)
         while len(self._open) < most and not self._has_given_up() and (number := next(self._numbers, None)) is not None:
             group = self._open[self._order[number]] = _Open(number, self._order[number])
@@ -270,7 +270,7 @@ class FeedPlan:
 
     def _refuse_foreign_weights(self, groups: Iterable[_Open]) -> None:
         """An engine keeps what another deployment published to it, until this one publishes."""
-        if self._lineage.newest or self._options.start_from == "live":
+        if self._history.newest or self._options.start_from == "live":
             return
         for weights in (it for group in groups for rollout in group.graded.values() for it in rollout.weights):
             if weights.rank != (0, 0):
@@ -336,7 +336,7 @@ class FeedPlan:
 
     def _has_just_gone_back(self) -> bool:
         """Then what an earlier start left running has met abandoned weights, or else has barely begun."""
-        live = self._lineage.live
+        live = self._history.live
         return live is not None and live.branches.get(live.generation) == live.version
 
     def _fault(self, rollout: Rollout) -> str | None:
@@ -352,10 +352,10 @@ class FeedPlan:
 
     def _is_stale(self, sampled_by: Iterable[Weights]) -> bool:
         bound = self._options.max_staleness
-        return any(self._lineage.is_abandoned(it) or (bound is not None and self._age(it) > bound) for it in sampled_by)
+        return any(self._history.is_abandoned(it) or (bound is not None and self._age(it) > bound) for it in sampled_by)
 
     def _age(self, weights: Weights) -> int:
-        return max(0, (self._lineage.live.version if self._lineage.live else 0) - weights.version)
+        return max(0, (self._history.live.version if self._history.live else 0) - weights.version)
 
     def _staleness(self, group: _Open) -> int:
         return max((self._age(it) for rollout in group.graded.values() for it in rollout.weights), default=0)
@@ -366,7 +366,7 @@ class FeedPlan:
         in_flight = (options.ahead + 1) * (options.groups + options.extra_groups)
         return counts["flat"] + counts["failed_groups"] + max(0, counts["stale"] // options.width - in_flight)
 
-    def _hopeless(self) -> MegaFlowError:
+    def _too_much_waste(self) -> MegaFlowError:
         counts = self._counts
         causes = {
             f"{counts['flat']} groups had no spread in reward (pick other tasks, or give drop_flat=False)": "flat",

@@ -31,17 +31,17 @@ class Publication(NamedTuple):
 
 def reset_for(
     feed: OpenFeed,
-    lineage: WeightHistory,
+    history: WeightHistory,
     own: Publication | None,
     start_from: StartFrom | None,
     is_resuming: bool,
 ) -> e.WeightsUpdated | None:
     """The update back to the engine's initial weights, if one is needed. Raise `BadInput` if there is no telling."""
-    newest = lineage.newest
+    newest = history.newest
     if start_from == "live":
         return None
     if start_from == "initial" and not is_resuming:
-        return _reset(feed, lineage)
+        return _reset(feed, history)
 
     own = own if own and newest and own.rank == newest.rank else None
     if newest is None or (own and (own.feed is None or own.feed.is_open)):
@@ -56,16 +56,16 @@ def reset_for(
         return None
     if newest.run is None or (own and newest.path != INITIAL):  # It may be a new experiment, or the last one's sequel.
         raise BadInput(f"{problem}, which may be another experiment's: {CHOICES}")
-    return _reset(feed, lineage)
+    return _reset(feed, history)
 
 
-def of_feed(update: e.WeightsUpdated, feed: OpenFeed, lineage: WeightHistory) -> e.WeightsUpdated:
+def of_feed(update: e.WeightsUpdated, feed: OpenFeed, history: WeightHistory) -> e.WeightsUpdated:
     """A run that has sampled nothing cannot be going back, so its new generation abandons no other run's weights."""
-    newest, restored = lineage.newest, update.restored
+    newest, restored = history.newest, update.restored
     if newest and update.generation > newest.generation and not feed.has_rollouts:
-        restored = max([newest.version, *lineage.restored.values()])
+        restored = max([newest.version, *history.restored.values()])
     return update.model_copy(update={"run": feed.run, "restored": restored})
 
 
-def _reset(feed: OpenFeed, lineage: WeightHistory) -> e.WeightsUpdated:
-    return e.WeightsUpdated(model=feed.model, path=INITIAL, generation=lineage.generation + 1, version=0)
+def _reset(feed: OpenFeed, history: WeightHistory) -> e.WeightsUpdated:
+    return e.WeightsUpdated(model=feed.model, path=INITIAL, generation=history.generation + 1, version=0)

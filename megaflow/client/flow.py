@@ -41,7 +41,7 @@ class Flow:
         self, model: str, path: Source, *, version: int, generation: int | None = None
     ) -> Weights:
         """Return once they serve. Without `generation`, they go on in the latest."""
-        latest = (await self._connection.lineage(model)).generation
+        latest = (await self._connection.weight_history(model)).generation
         update = weight_publishing.update_of(
             model, os.fspath(path), version, latest if generation is None else generation
         )
@@ -49,7 +49,9 @@ class Flow:
 
     async def restore_weights(self, model: str, path: Source, *, version: int) -> Weights:
         """After a restart, have these serve: in a new generation, if later or other ones did."""
-        update = weight_publishing.restoration(await self._connection.lineage(model), model, os.fspath(path), version)
+        update = weight_publishing.restoration(
+            await self._connection.weight_history(model), model, os.fspath(path), version
+        )
         try:
             return _weights(await self._connection.publish(update))
         except weight_publishing.OtherWeights:
@@ -57,7 +59,7 @@ class Flow:
 
     async def weights(self, model: str) -> Weights:
         """Those that are live: version 0 until others are published."""
-        return _weights((await self._connection.lineage(model)).live)
+        return _weights((await self._connection.weight_history(model)).live)
 
 
 def _weights(live: WeightsLive | None) -> Weights:

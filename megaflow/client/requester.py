@@ -35,7 +35,7 @@ class Requester:
     """A `Run` and a `Feed` each have one, and decide what it asks for and when."""
 
     def __init__(
-        self, submitter: Submitter, staff: AvailableWorkers, tracker: Tracker, settings: Settings, is_feed: bool
+        self, submitter: Submitter, workers: AvailableWorkers, tracker: Tracker, settings: Settings, is_feed: bool
     ) -> None:
         self.run, self.submitter = submitter.run, submitter
         self.tracker = tracker
@@ -43,9 +43,9 @@ class Requester:
         self.recipe, self._agents_archives = batches.recipe_of(settings)
         if is_feed and self.recipe.model and "token_in" not in settings.model_fields_set:
             self.recipe = self.recipe.model_copy(update={"token_in": True})
-        self._deployment, self._staff, self._is_feed = submitter.deployment, staff, is_feed
-        self._stocked: dict[str, Task] = {}
-        self._stocking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._deployment, self._workers, self._is_feed = submitter.deployment, workers, is_feed
+        self._stored: dict[str, Task] = {}
+        self._storing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def load(self, tasks: Tasks) -> list[Loaded]:
         if isinstance(tasks, Loaded):
@@ -55,7 +55,7 @@ class Requester:
     async def refuse_unservable(self, tasks: Sequence[Loaded], samples: int, needs_tokens: bool = False) -> None:
         """Raise `BadInput` if groups of this size could never finish, or would lack the token ids that are needed."""
         limits.refuse_size(samples)
-        await self._staff.check_model(self.recipe, needs_tokens)
+        await self._workers.check_model(self.recipe, needs_tokens)
         ledger = await DeploymentState(self._deployment.stream, self._deployment.blobs).ledger()
         limits.refuse_quota(ledger, self.settings.queue)
         await self.refuse_tasks(tasks)
@@ -65,9 +65,9 @@ class Requester:
         for request in requests:
             if objection := agents.objection(request):
                 raise BadInput(objection)
-        await self._staff.check(partial(limits.refuse_tasks, requests))
+        await self._workers.check(partial(limits.refuse_tasks, requests))
 
-    async def agree(self, is_new: bool) -> None:
+    async def check_recipe(self, is_new: bool) -> None:
         """Record the recipe, or refuse one that is not the run's. A command leaves its own only in its requests."""
         blobs, key = self._deployment.blobs, topics.client_key(self.run, "recipe")
         stored = await persist(blobs.get, key)
@@ -93,9 +93,9 @@ class Requester:
     async def request(self, task: Loaded, group: str, sample: int, retry: int = 0) -> e.RolloutRequested:
         """With the task's archives stored, so it is ready for `tracker.start`."""
         request = self.draft(task, group=group, sample=sample, retry=retry)
-        async with self._stocking[task.name]:
-            if self._stocked.get(task.name) != task.task:
-                await self._stock(task, request.task)
+        async with self._storing[task.name]:
+            if self._stored.get(task.name) != task.task:
+                await self._store_task(task, request.task)
         return request
 
     def draft(self, task: Loaded, **place: object) -> e.RolloutRequested:
@@ -104,7 +104,7 @@ class Requester:
         fields = {"run": self.run, "task": batches.runnable(task, settings), "sandbox": settings.sandbox}
         return batches.request_of(self.recipe, **fields, **place)
 
-    async def _stock(self, loaded: Loaded, task: Task) -> None:
+    async def _store_task(self, loaded: Loaded, task: Task) -> None:
         """A rollout's id holds only its task's name, so another task of that name would get this one's results.
 
         A feed may take one, since it gives that task's rollouts retry numbers that were never used.
@@ -117,4 +117,4 @@ class Requester:
             await persist(blobs.put, key, content)
         elif earlier != content:
             refuse_changes(self.run, [f"the task {task.name!r} has changed"], REMEDY)
-        self._stocked[task.name] = loaded.task
+        self._stored[task.name] = loaded.task

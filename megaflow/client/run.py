@@ -11,7 +11,7 @@ from megaflow.client import batches, limits
 from megaflow.client.connection import Connection
 from megaflow.client.groups import Group
 from megaflow.client.requester import Requester
-from megaflow.client.run_cursor import RunCursor, Submissions, SubmittedGroups
+from megaflow.client.run_cursor import RunCursor, RunProgress, SubmittedGroups
 from megaflow.client.tasks import Source, Tasks
 from megaflow.client.waiting import Pending, abandon
 from megaflow.schemas import events as e
@@ -24,10 +24,10 @@ TASKS_AT_ONCE = 16
 Results = asyncio.Future[list[e.TrajectoryStored]]
 
 
-class Owed(NamedTuple):
+class FinishedGroup(NamedTuple):
     """A group that has finished, and has yet to be handed over."""
 
-    lot: str
+    submission: str
     place: int
     task: str
     key: str
@@ -46,22 +46,22 @@ async def start_run(
     await requester.refuse_unservable(loaded, samples)
     await connection.open_run(requester)
 
-    run = Run(requester, Submissions(connection.deployment.blobs, requester.run))
+    run = Run(requester, RunProgress(connection.deployment.blobs, requester.run))
     if saved:
         await run._restore(saved, loaded)
-    await run._enlist(loaded, group, samples)
+    await run._add_groups(loaded, group, samples)
     return run
 
 
 class Run:
     """From `Flow.submit`."""
 
-    def __init__(self, requester: Requester, lots: Submissions) -> None:
-        self._requester, self._tracker, self._lots = requester, requester.tracker, lots
+    def __init__(self, requester: Requester, progress: RunProgress) -> None:
+        self._requester, self._tracker, self._progress = requester, requester.tracker, progress
         self._adding = asyncio.Lock()
         self._unfinished = 0
-        self._finished: deque[Owed] = deque()
-        self._progress = asyncio.Event()
+        self._finished: deque[FinishedGroup] = deque()
+        self._changed = asyncio.Event()
 
     @property
     def name(self) -> str:
@@ -70,30 +70,30 @@ class Run:
     @property
     def cursor(self) -> str:
         """JSON that says which groups were added and which of them `groups` has yielded."""
-        return self._lots.cursor
+        return self._progress.cursor
 
     async def add(self, tasks: Tasks, *, group: str = "", samples: int | None = None) -> None:
         """One group for each task. A task that already has one under the key `group` is left alone."""
         loaded = await self._requester.load(tasks)
         samples = self._requester.settings.samples if samples is None else samples
         await self._requester.refuse_unservable(loaded, samples)
-        await self._enlist(loaded, group, samples)
+        await self._add_groups(loaded, group, samples)
 
     async def groups(self) -> AsyncGenerator[Group, None]:
         """Each added group once, whole, as it finishes. It ends when all have been handed over."""
         while self._finished or self._unfinished:
             if not self._finished:
-                self._progress.clear()
-                await self._progress.wait()
+                self._changed.clear()
+                await self._changed.wait()
                 continue
-            owed = self._finished.popleft()
+            finished = self._finished.popleft()
             try:
-                group = await self._group(owed.task, owed.key, owed.results.result())
+                group = await self._group(finished.task, finished.key, finished.results.result())
             except BaseException:
-                self._finished.appendleft(owed)
-                self._progress.set()
+                self._finished.appendleft(finished)
+                self._changed.set()
                 raise
-            self._lots.hand_over(owed.lot, owed.place)
+            self._progress.mark_yielded(finished.submission, finished.place)
             yield group
 
     async def sample(self, task: Source | Loaded, *, group: str = "", samples: int | None = None) -> Group:
@@ -120,20 +120,20 @@ class Run:
     async def _restore(self, cursor: RunCursor, tasks: Sequence[Loaded]) -> None:
         """Its requests were sent, so they are sent again only if the broker has deleted them."""
         queued, by_name = await self._requester.queued_if_any_are_gone(), {it.name: it for it in tasks}
-        for lot, places in await self._lots.restore(cursor):
-            wanted = list(product([lot.tasks[place] for place in places], range(lot.samples)))
-            ids = [rollout_id(self.name, lot.key, task, sample, 0) for task, sample in wanted]
+        for submitted, places in await self._progress.restore(cursor):
+            wanted = list(product([submitted.tasks[place] for place in places], range(submitted.samples)))
+            ids = [rollout_id(self.name, submitted.key, task, sample, 0) for task, sample in wanted]
             futures, again = await self._tracker.watch(ids), []
             for (task, sample), rollout, future in zip(wanted, ids, futures, strict=True):
                 if queued is None or rollout in queued or future.done():
                     continue
                 if task not in by_name:
                     raise BadInput(f"the broker deleted a request for {task!r}: give that task with the cursor")
-                again.append(await self._requester.request(by_name[task], lot.key, sample))
+                again.append(await self._requester.request(by_name[task], submitted.key, sample))
             abandon(await self._tracker.start(again))
-            self._await_groups(lot, places, futures)
+            self._await_groups(submitted, places, futures)
 
-    async def _enlist(self, tasks: Sequence[Loaded], group: str, samples: int) -> None:
+    async def _add_groups(self, tasks: Sequence[Loaded], group: str, samples: int) -> None:
         batches.check_size(len(tasks) * samples)
         for start in range(0, len(tasks), TASKS_AT_ONCE):
             await asyncio.gather(
@@ -141,25 +141,25 @@ class Run:
             )
         by_name = {it.name: it for it in tasks}
         async with self._adding:
-            if lot := await self._lots.draft(group, samples, list(by_name)):
-                places = product(lot.tasks, range(samples))
+            if submitted := await self._progress.prepare(group, samples, list(by_name)):
+                places = product(submitted.tasks, range(samples))
                 requests = [self._requester.draft(by_name[task], group=group, sample=it) for task, it in places]
                 futures = await self._tracker.start(requests)
-                self._lots.enter(lot)
-                self._await_groups(lot, range(len(lot.tasks)), futures)
+                self._progress.mark_sent(submitted)
+                self._await_groups(submitted, range(len(submitted.tasks)), futures)
 
-    def _await_groups(self, lot: SubmittedGroups, places: Sequence[int], futures: list[Pending]) -> None:
-        name = lot.id
+    def _await_groups(self, submitted: SubmittedGroups, places: Sequence[int], futures: list[Pending]) -> None:
+        name = submitted.id
         for number, place in enumerate(places):
-            results = asyncio.gather(*futures[number * lot.samples : (number + 1) * lot.samples])
-            results.add_done_callback(partial(self._finish, name, place, lot.tasks[place], lot.key))
+            results = asyncio.gather(*futures[number * submitted.samples : (number + 1) * submitted.samples])
+            results.add_done_callback(partial(self._finish, name, place, submitted.tasks[place], submitted.key))
             self._unfinished += 1
 
-    def _finish(self, lot: str, place: int, task: str, key: str, results: Results) -> None:
+    def _finish(self, submission: str, place: int, task: str, key: str, results: Results) -> None:
         results.exception()  # `groups` raises it, and asyncio need not log it for each group.
         self._unfinished -= 1
-        self._finished.append(Owed(lot, place, task, key, results))
-        self._progress.set()
+        self._finished.append(FinishedGroup(submission, place, task, key, results))
+        self._changed.set()
 
     async def _group(self, task: str, key: str, results: Sequence[e.TrajectoryStored]) -> Group:
         return Group(task, key, list(await asyncio.gather(*map(self._tracker.rollout, results))))

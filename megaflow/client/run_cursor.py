@@ -1,4 +1,4 @@
-"""Which groups a run was given and which of them it has handed over, and the cursor that says so."""
+"""Which groups a run was given and which of them it has yielded, and the cursor that says so."""
 
 import zlib
 from base64 import b64decode, b64encode
@@ -30,7 +30,7 @@ class SubmittedGroups(Data):
 
 class RunCursor(Data):
     run: Name
-    lots: dict[Name, str] = Field(description="The groups that are still owed, packed.")
+    lots: dict[Name, str] = Field(description="By submission, the groups that are still to be yielded, packed.")
 
     @classmethod
     def parse(cls, text: str) -> "RunCursor":
@@ -40,67 +40,69 @@ class RunCursor(Data):
             raise BadInput(f"the cursor is not one that `run.cursor` gave: {explain(error)}") from None
 
 
-class Submissions:
+class RunProgress:
     def __init__(self, blobs: Blobs, run: str) -> None:
         self._blobs, self._run = blobs, run
-        self._owed: dict[str, set[int]] = {}
-        """By lot, the places of the groups that have not been handed over."""
+        self._pending: dict[str, set[int]] = {}
+        """By submission, the places of the groups that have not been yielded."""
         self._last: tuple[str, dict[str, int]] | None = None
-        """The sizes of one key's groups, which spares a caller who adds task by task from reading every lot again."""
+        """The sizes of one key's groups, which spares a caller who adds task by task from reading them all again."""
 
     @property
     def cursor(self) -> str:
-        return RunCursor(run=self._run, lots={lot: _pack(owed) for lot, owed in self._owed.items()}).model_dump_json()
+        return RunCursor(
+            run=self._run, lots={name: _pack(places) for name, places in self._pending.items()}
+        ).model_dump_json()
 
     async def restore(self, cursor: RunCursor) -> list[tuple[SubmittedGroups, list[int]]]:
-        """Return what is still owed."""
+        """Return the groups that are still to be yielded."""
         unfinished = []
         for name, packed in cursor.lots.items():
-            self._owed[name] = set()
+            self._pending[name] = set()
             if packed:
-                lot = await self._load(name)
-                self._owed[name] = _unpack(packed, len(lot.tasks))
-                unfinished.append((lot, sorted(self._owed[name])))
+                submitted = await self._load(name)
+                self._pending[name] = _unpack(packed, len(submitted.tasks))
+                unfinished.append((submitted, sorted(self._pending[name])))
         return unfinished
 
-    async def draft(self, key: str, samples: int, tasks: Sequence[str]) -> SubmittedGroups | None:
-        """A lot of those tasks that have no group under this key yet."""
+    async def prepare(self, key: str, samples: int, tasks: Sequence[str]) -> SubmittedGroups | None:
+        """Store the groups of those tasks that have none under this key yet."""
         known = await self._sizes(key)
         for task in tasks:
             if known.get(task, samples) != samples:
                 raise BadInput(f"the group {key!r} of {task!r} has {known[task]} samples, and cannot have {samples}")
-        lot = SubmittedGroups(key=key, samples=samples, tasks=[task for task in tasks if task not in known])
-        if not lot.tasks:
+        submitted = SubmittedGroups(key=key, samples=samples, tasks=[task for task in tasks if task not in known])
+        if not submitted.tasks:
             return None
-        await persist(self._blobs.put, self._blob(lot.id), lot.model_dump_json().encode())
-        return lot
+        await persist(self._blobs.put, self._blob(submitted.id), submitted.model_dump_json().encode())
+        return submitted
 
-    def enter(self, lot: SubmittedGroups) -> None:
+    def mark_sent(self, submitted: SubmittedGroups) -> None:
         """Only once its requests are sent, since a restore waits for them without sending them."""
-        self._owed[lot.id] = set(range(len(lot.tasks)))
-        if self._last and self._last[0] == lot.key:
-            self._last[1].update(dict.fromkeys(lot.tasks, lot.samples))
+        self._pending[submitted.id] = set(range(len(submitted.tasks)))
+        if self._last and self._last[0] == submitted.key:
+            self._last[1].update(dict.fromkeys(submitted.tasks, submitted.samples))
 
-    def hand_over(self, lot: str, place: int) -> None:
-        self._owed[lot].discard(place)
-        if not self._owed[lot]:
-            self._owed[lot] = set()  # An emptied set keeps its table.
+    def mark_yielded(self, name: str, place: int) -> None:
+        self._pending[name].discard(place)
+        if not self._pending[name]:
+            self._pending[name] = set()  # An emptied set keeps its table.
 
     async def _sizes(self, key: str) -> dict[str, int]:
         if not self._last or self._last[0] != key:
             prefix = _prefix(key)
-            lots = [await self._load(name) for name in list(self._owed) if name.startswith(prefix)]
-            self._last = key, {task: lot.samples for lot in lots if lot.key == key for task in lot.tasks}
+            stored = [await self._load(name) for name in list(self._pending) if name.startswith(prefix)]
+            self._last = key, {task: it.samples for it in stored if it.key == key for task in it.tasks}
         return self._last[1]
 
-    async def _load(self, lot: str) -> SubmittedGroups:
-        stored = await persist(self._blobs.get, self._blob(lot))
+    async def _load(self, name: str) -> SubmittedGroups:
+        stored = await persist(self._blobs.get, self._blob(name))
         if stored is None:
-            raise BadInput(f"the cursor is from another deployment: {self._blobs.locate(self._blob(lot))} is missing")
+            raise BadInput(f"the cursor is from another deployment: {self._blobs.locate(self._blob(name))} is missing")
         return SubmittedGroups.model_validate_json(stored)
 
-    def _blob(self, lot: str) -> str:
-        return topics.client_key(self._run, f"lot-{lot}")
+    def _blob(self, name: str) -> str:
+        return topics.client_key(self._run, f"lot-{name}")
 
 
 def _prefix(key: str) -> str:

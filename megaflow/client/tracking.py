@@ -26,10 +26,10 @@ BLOBS_AT_ONCE = 32
 class Tracker:
     """Sends, watches and cancels the rollouts of one run."""
 
-    def __init__(self, submitter: Submitter, lifeline: BackgroundTasks, waiting: Waiting) -> None:
+    def __init__(self, submitter: Submitter, background: BackgroundTasks, waiting: Waiting) -> None:
         self._submitter, self._run = submitter, submitter.run
         self._stream, self._blobs = submitter.deployment.stream, submitter.deployment.blobs
-        self._lifeline, self._waiting = lifeline, waiting
+        self._background, self._waiting = background, waiting
 
     async def start(self, requests: Sequence[e.RolloutRequested]) -> list[Pending]:
         """Send those that have no result yet. A future raises if the run is paused or the connection fails."""
@@ -65,7 +65,7 @@ class Tracker:
 
     async def cancel(self, rollout_ids: Iterable[str]) -> None:
         """Each still gets a result: `cancelled`, unless it ended first."""
-        self._lifeline.check()
+        self._background.check()
         stream = self._stream
         await stream.send([stream.letter(topics.SLOTS, it, e.CancelRequested(rollout=it)) for it in rollout_ids])
 
@@ -77,10 +77,10 @@ class Tracker:
             await self.cancel(rollout for rollout, future in futures.items() if future.cancelled())
 
     async def cancel_run(self) -> None:
-        """It returns once the scheduler has drawn the line, so that what is added next is not cancelled too."""
-        self._lifeline.check()
+        """It returns once the scheduler has accepted it, so that what is added next is not cancelled too."""
+        self._background.check()
         offset = await self._submitter.cancel()
-        await self._lifeline.guard(self._acceptance(offset))
+        await self._background.guard(self._acceptance(offset))
 
     async def _acceptance(self, offset: int) -> None:
         async with aclosing(self._stream.follow(topics.SLOTS, 0, offset)) as batches:

@@ -1,4 +1,4 @@
-"""Who waits for which rollout, across a connection's runs, and the news that ends each wait."""
+"""Who waits for which rollout, across a connection's runs, and the events that end each wait."""
 
 import asyncio
 from collections.abc import Collection, Iterable
@@ -18,8 +18,8 @@ Pending = asyncio.Future[e.TrajectoryStored]
 class Waiting:
     """It holds only the rollouts that somebody waits for, and cancelling a future just ends that wait."""
 
-    def __init__(self, stream: Stream, lifeline: BackgroundTasks) -> None:
-        self._stream, self._lifeline = stream, lifeline
+    def __init__(self, stream: Stream, background: BackgroundTasks) -> None:
+        self._stream, self._background = stream, background
         self._futures: dict[str, dict[Pending, str]] = {}
         """By rollout, each with its run."""
         self._pauses: dict[str, MegaFlowError] = {}
@@ -31,10 +31,10 @@ class Waiting:
 
     async def open(self) -> None:
         """A result is stored before it is announced, so what is not in the blob store comes after these offsets."""
-        self._lifeline.on_failure(self._fail)
-        self._lifeline.spawn(self._watch_for_pauses((await self._stream.spans(topics.SLOTS))[0].end))
+        self._background.on_failure(self._fail)
+        self._background.spawn(self._watch_for_pauses((await self._stream.spans(topics.SLOTS))[0].end))
         for partition, span in (await self._stream.spans(topics.RESULTS)).items():
-            self._lifeline.spawn(self._collect(partition, span.end))
+            self._background.spawn(self._collect(partition, span.end))
 
     async def forget_pauses(self, run: str) -> None:
         """Earlier pauses no longer count, even those that we have yet to read."""
@@ -42,7 +42,7 @@ class Waiting:
         self._pauses.pop(run, None)
 
     def check(self, run: str) -> None:
-        self._lifeline.check()
+        self._background.check()
         if run in self._pauses:
             raise self._pauses[run]
 

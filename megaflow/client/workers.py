@@ -1,4 +1,4 @@
-"""The workers that a client counts on: those that are up, or else its own."""
+"""The workers that a client uses: those that are up, or else its own."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,7 +7,7 @@ import structlog
 
 from megaflow.client.agent_programs import installed
 from megaflow.client.background_tasks import BackgroundTasks
-from megaflow.client.embedded_workers import employ
+from megaflow.client.embedded_workers import run_embedded_workers
 from megaflow.client.limits import refuse_model
 from megaflow.client.worker_discovery import WorkerDiscovery, roles_of
 from megaflow.consumers.roster import SILENT
@@ -22,20 +22,20 @@ log = structlog.get_logger()
 
 
 class AvailableWorkers:
-    def __init__(self, deployment: Deployment, settings: Settings, lifeline: BackgroundTasks) -> None:
+    def __init__(self, deployment: Deployment, settings: Settings, background: BackgroundTasks) -> None:
         self._is_own = False
         self._models: set[str] = set()
         self._settings = settings
-        self._lifeline = lifeline
+        self._background = background
         self.discovery = WorkerDiscovery(deployment, settings)
 
     async def open(self) -> None:
         may_be_up = await self.discovery.may_be_up()
-        self._lifeline.spawn(self.discovery.roster.run())
-        others = await self._lifeline.guard(self.discovery.find(ROLES)) if may_be_up else {}
-        self._lifeline.spawn(self._stand_in(is_needed=not others))
+        self._background.spawn(self.discovery.roster.run())
+        others = await self._background.guard(self.discovery.find(ROLES)) if may_be_up else {}
+        self._background.spawn(self._start_own_when_needed(is_needed=not others))
         if not others:
-            await self._lifeline.guard(self.discovery.until_one_is_up())
+            await self._background.guard(self.discovery.until_one_is_up())
         elif missing := set(ROLES) - roles_of(others):
             log.warning("waiting for workers that are not up yet", roles=sorted(missing))
         elif self._settings.base_url:
@@ -43,13 +43,13 @@ class AvailableWorkers:
 
     async def check(self, refuse: Callable[[Mapping[str, Heartbeat]], None]) -> None:
         """A refusal stands only once every worker has had the time to be heard."""
-        self._lifeline.check()
+        self._background.check()
         try:
             refuse(self.discovery.heard(SILENT))
         except BadInput:
             if self._is_own:
                 raise
-            await self._lifeline.guard(self.discovery.find())
+            await self._background.guard(self.discovery.find())
             refuse(self.discovery.heard(SILENT))
 
     async def check_model(self, recipe: Recipe, needs_tokens: bool) -> None:
@@ -62,7 +62,7 @@ class AvailableWorkers:
         if self._is_own:
             await installed(self._settings, recipe.agent, recipe.program)
 
-    async def _stand_in(self, is_needed: bool) -> None:
+    async def _start_own_when_needed(self, is_needed: bool) -> None:
         if not is_needed:
             await self.discovery.until_none_is_up()
             if not (self._settings.gateway_url or all(map(self._settings.endpoint_of, self._models))):
@@ -70,4 +70,4 @@ class AvailableWorkers:
                 return
             log.warning("no worker is up any more, so this client starts its own")
         self._is_own = True
-        await employ(self._settings)
+        await run_embedded_workers(self._settings)

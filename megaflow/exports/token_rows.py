@@ -13,7 +13,7 @@ UNKNOWN = -1
 FROM_THE_RESULT = ("rollout_id", "run", "task", "group", "sample", "reward", "stop_reason")
 
 
-def rows_of(trajectory: Trajectory, lineage: WeightHistory) -> Iterator[dict[str, Any]]:
+def rows_of(trajectory: Trajectory, history: WeightHistory) -> Iterator[dict[str, Any]]:
     """The steps that a fork copied are trained on in their own rollout, so here they are only context."""
     turns = [turn for turn in trajectory.steps if turn.source == "agent"]
     calls = [tokens_of(it) if it.model_name in (None, trajectory.agent.model_name) else None for it in turns]
@@ -22,7 +22,7 @@ def rows_of(trajectory: Trajectory, lineage: WeightHistory) -> Iterator[dict[str
     generations = {step: it.generation for step, it in own.items() if it}
     shared = {name: trajectory.extra[name] for name in FROM_THE_RESULT}
     shared["grading"] = trajectory.extra.get("grading")
-    shared["abandoned"] = any(lineage.is_abandoned(it, shared["run"]) for it in own.values() if it)
+    shared["abandoned"] = any(history.is_abandoned(it, shared["run"]) for it in own.values() if it)
 
     for sample in samples(calls):
         last = sample.steps[-1]

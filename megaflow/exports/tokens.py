@@ -17,8 +17,8 @@ class Tokens(Format[Trajectory]):
     _calls = _samples = _abandoned = 0
 
     async def open(self, path: Path, stack: ExitStack) -> None:
-        self._lineages = WeightHistories(self.monitor.stream)
-        await self._lineages.catch_up()
+        self._histories = WeightHistories(self.monitor.stream)
+        await self._histories.catch_up()
         self._table = stack.enter_context(TokenTable(path))
 
     async def read(self, candidate: Candidate) -> Trajectory:
@@ -29,7 +29,7 @@ class Tokens(Format[Trajectory]):
 
     def write(self, piece: Trajectory) -> None:
         is_abandoned = False
-        for row in rows_of(piece, self._lineages[piece.agent.model_name or ""]):
+        for row in rows_of(piece, self._histories[piece.agent.model_name or ""]):
             self._table.add(row)
             self._samples += 1
             self._calls += len(row["steps"])

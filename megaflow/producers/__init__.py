@@ -1,1 +1,1 @@
-"""What publishes events: requests, forks, regrades, weights, pruning and the cloud's news."""
+"""What publishes events: the submitter, forks and retries, weights, pruning and the cloud's events."""

@@ -76,13 +76,13 @@ async def prune_shared_log(
     return going
 
 
-def _needed_for_costs(books: CostRecords, kept: set[str]) -> set[str]:
+def _needed_for_costs(records: CostRecords, kept: set[str]) -> set[str]:
     """The instances that a kept rollout used or may yet use, and all rollouts that share their bills."""
-    users = {instance: set(tenants) for instance, tenants in books.tenants.items()}
-    for rollout, result in books.results.items():
+    users = {instance: set(tenants) for instance, tenants in records.tenants.items()}
+    for rollout, result in records.results.items():
         for instance in result.spent.instances if result.spent else ():
             users.setdefault(instance, set()).add(rollout)
-    needed = [it for it, rollouts in users.items() if it not in books.bills or not rollouts.isdisjoint(kept)]
+    needed = [it for it, rollouts in users.items() if it not in records.bills or not rollouts.isdisjoint(kept)]
     return set(needed).union(*(users[instance] for instance in needed))
 
 
@@ -122,8 +122,8 @@ async def _places_read(deployment: Deployment) -> dict[tuple[str, int], int]:
     places |= {(topics.ROLLOUTS, partition): commit.offset for partition, commit in commits.items()}
 
     places[topics.SLOTS, 0] = (await Snapshots(stream, deployment.blobs).load()).offset
-    books = await persist(deployment.blobs.get, topics.books_key(stream.bus.identity))
-    places[topics.INSTANCES, 0] = fleet.FleetState.model_validate_json(books).offset if books else 0
+    saved = await persist(deployment.blobs.get, topics.books_key(stream.bus.identity))
+    places[topics.INSTANCES, 0] = fleet.FleetState.model_validate_json(saved).offset if saved else 0
     return places
 
 

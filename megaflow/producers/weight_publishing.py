@@ -39,10 +39,10 @@ def update_of(model: str, path: str, version: int, generation: int) -> e.Weights
         raise BadInput(explain(error)) from None
 
 
-def restoration(lineage: WeightHistory, model: str, path: str, version: int) -> e.WeightsUpdated:
+def restoration(history: WeightHistory, model: str, path: str, version: int) -> e.WeightsUpdated:
     """It starts a generation if any later version may have sampled rollouts that still count."""
-    update, newest = update_of(model, path, version, lineage.generation), lineage.newest
-    is_going_back = newest and max(newest.version, lineage.restored.get(newest.generation, 0)) > version
+    update, newest = update_of(model, path, version, history.generation), history.newest
+    is_going_back = newest and max(newest.version, history.restored.get(newest.generation, 0)) > version
     return update_of(model, path, version, update.generation + 1) if is_going_back else update
 
 
@@ -51,9 +51,9 @@ def replacement(update: e.WeightsUpdated) -> e.WeightsUpdated:
     return update.model_copy(update={"generation": update.generation + 1, "restored": max(update.version - 1, 0)})
 
 
-async def publish(stream: Stream, lineages: WeightHistories, update: e.WeightsUpdated, way_back: str) -> e.WeightsLive:
+async def publish(stream: Stream, histories: WeightHistories, update: e.WeightsUpdated, way_back: str) -> e.WeightsLive:
     """`way_back` names what the caller offers for going back. Of the live version, a gateway compares the tensors."""
-    live, offset = lineages[update.model].live, lineages.position
+    live, offset = histories[update.model].live, histories.position
     advice = f"give a higher one, or {way_back}"
     if live and update.rank < live.rank:
         raise BadInput(f"version {live.version} of {update.model!r} is live: {advice}")

@@ -281,7 +281,7 @@ async def test_a_feed_does_not_guess_whose_the_live_weights_are(settings, tasks,
 
         assert await first_version(flow, "c", start_from="live") == 7
         assert (await first_version(flow, "d", start_from="initial"), engine.value) == (0, 1)
-        assert not (await flow._connection.lineage("scripted")).is_abandoned(client.Weights(version=7))
+        assert not (await flow._connection.weight_history("scripted")).is_abandoned(client.Weights(version=7))
 
         async with flow.feed(tasks("one"), name="e", **options) as feed, other.feed(tasks("one"), name="f", **options):
             await anext(feed)

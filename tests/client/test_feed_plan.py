@@ -26,22 +26,22 @@ class World:
         self.options = FeedOptions(**{"samples": 2, "groups": 2} | options)
         self.order = GroupOrder(TASKS, self.options.seed)
         self._numbers = {self.order[number]: number for number in range(70)}
-        self.lineage = WeightHistory()
+        self.history = WeightHistory()
         self.running, self.results = {}, {}
         self.publish(0)
         self.restart(FeedCursor.first("run", self.order).model_dump_json())
 
     def restart(self, cursor):
         known = {*self.running, *self.results}
-        self.plan = FeedPlan(self.options, self.order, FeedCursor.parse(cursor), self.lineage, known, self.running)
+        self.plan = FeedPlan(self.options, self.order, FeedCursor.parse(cursor), self.history, known, self.running)
 
     def publish(self, version, goes_back=False):
-        before = self.lineage.live
+        before = self.history.live
         generation = (before.generation if before else 0) + goes_back
         branches = (before.branches if before else {}) | ({generation: version} if goes_back else {})
         self.live = Weights(generation=generation, version=version)
         live = e.WeightsLive(**dict(self.live), model="m", path="/w", update=0, replicas=[], branches=branches)
-        self.lineage.apply(live, 0)
+        self.history.apply(live, 0)
 
     def obey(self):
         while any(orders := self.plan.orders()):
@@ -145,7 +145,7 @@ def check_batch(world, batch):
         assert 2 <= len(group.rewards) == len(group.rollouts) <= options.samples
         assert group.has_spread or not options.drop_flat
         for weights in (it for rollout in group.rollouts for it in rollout.weights):
-            assert not world.lineage.is_abandoned(weights)
+            assert not world.history.is_abandoned(weights)
             assert options.max_staleness is None or world.live.version - weights.version <= options.max_staleness
 
 
@@ -457,7 +457,7 @@ def test_when_every_task_is_set_aside_the_wait_ends_and_names_them():
 
 def test_weights_that_another_deployment_left_in_the_engine_are_not_trained_on():
     world = World()
-    world.lineage.live, world.live = None, Weights(version=9)
+    world.history.live, world.live = None, Weights(version=9)
     world.ask()
     world.finish(0, 1)
 

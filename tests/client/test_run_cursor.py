@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow import BadInput
-from megaflow.client.run_cursor import RunCursor, Submissions
+from megaflow.client.run_cursor import RunCursor, RunProgress
 from megaflow.infra.blobs.folder import FolderBlobs
 
 
@@ -17,27 +17,27 @@ async def blobs(tmp_path):
         yield opened
 
 
-async def added(lots, key, tasks):
-    lot = await lots.draft(key, 4, tasks)
-    lots.enter(lot)
-    return lot
+async def added(progress, key, tasks):
+    submitted = await progress.prepare(key, 4, tasks)
+    progress.mark_sent(submitted)
+    return submitted
 
 
-async def test_a_cursor_stays_small_and_gives_back_just_what_is_owed(blobs):
-    lots, tasks = Submissions(blobs, "run"), [f"task-{number}" for number in range(50_000)]
-    owed = [7, 8, *range(30_000, 50_000)]
-    for key, left in [("epoch-0", set()), ("epoch-1", set(owed))]:
-        name = (await added(lots, key, tasks)).id
+async def test_a_cursor_stays_small_and_gives_back_just_what_is_pending(blobs):
+    progress, tasks = RunProgress(blobs, "run"), [f"task-{number}" for number in range(50_000)]
+    pending = [7, 8, *range(30_000, 50_000)]
+    for key, left in [("epoch-0", set()), ("epoch-1", set(pending))]:
+        name = (await added(progress, key, tasks)).id
         for place in set(range(len(tasks))) - left:
-            lots.hand_over(name, place)
+            progress.mark_yielded(name, place)
 
-    restored = Submissions(blobs, "run")
-    ((lot, places),) = await restored.restore(RunCursor.parse(lots.cursor))
+    restored = RunProgress(blobs, "run")
+    ((submitted, places),) = await restored.restore(RunCursor.parse(progress.cursor))
 
-    assert len(lots.cursor) < 200
-    assert (lot.key, places, restored.cursor) == ("epoch-1", owed, lots.cursor)
-    assert await restored.draft("epoch-0", 4, tasks[::-3]) is None
-    assert (await restored.draft("epoch-0", 4, ["new", "task-1"])).tasks == ["new"]
+    assert len(progress.cursor) < 200
+    assert (submitted.key, places, restored.cursor) == ("epoch-1", pending, progress.cursor)
+    assert await restored.prepare("epoch-0", 4, tasks[::-3]) is None
+    assert (await restored.prepare("epoch-0", 4, ["new", "task-1"])).tasks == ["new"]
 
 
 @pytest.mark.parametrize(
@@ -51,12 +51,12 @@ async def test_a_cursor_stays_small_and_gives_back_just_what_is_owed(blobs):
     ],
 )
 async def test_a_damaged_cursor_is_refused(blobs, damage, cause):
-    lots = Submissions(blobs, "run")
-    await added(lots, "", ["a", "b"])
-    (entry,) = json.loads(lots.cursor)["lots"].items()
+    progress = RunProgress(blobs, "run")
+    await added(progress, "", ["a", "b"])
+    (entry,) = json.loads(progress.cursor)["lots"].items()
 
     with pytest.raises(BadInput, match=cause):
-        await Submissions(blobs, "run").restore(RunCursor.parse(json.dumps({"run": "run", "lots": damage(*entry)})))
+        await RunProgress(blobs, "run").restore(RunCursor.parse(json.dumps({"run": "run", "lots": damage(*entry)})))
 
 
 @given(st.text() | st.binary() | st.integers() | st.dictionaries(st.text(), st.none()))

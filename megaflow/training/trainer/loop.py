@@ -49,8 +49,8 @@ def train(
 ) -> None:
     with joined() as ranks:
         if not ranks.is_first:
-            learner = Learner(config, ranks, ranks.deal())
-            while work := ranks.deal():
+            learner = Learner(config, ranks, ranks.scatter())
+            while work := ranks.scatter():
                 learner.take(*work)
             return
 
@@ -61,7 +61,7 @@ def train(
             state = saved or State(run=f"train-{secrets.token_hex(4)}", fixed=config.model_dump(include=FIXED))
             with flow.feed(tasks, name=state.run, cursor=state.cursor, **config.feed_options) as feed:
                 Leader(config, ranks, flow, state, report, is_new=not saved).lead(feed, held_out)
-        ranks.deal([None] * ranks.count)
+        ranks.scatter([None] * ranks.count)
 
 
 class Leader:
@@ -72,7 +72,7 @@ class Leader:
         report({"kind": "start", "step": state.step, "run": state.run})
         self._checkpoints = checkpoints = Checkpoints(config)
         checkpoints.clear_draft()
-        self._learner = Learner(config, ranks, ranks.deal([None if is_new else state.step] * ranks.count))
+        self._learner = Learner(config, ranks, ranks.scatter([None if is_new else state.step] * ranks.count))
         if is_new:  # The engines may still hold another run's weights, even as version 0.
             generation = flow.weights(config.model).generation + 1
             flow.publish_weights(config.model, checkpoints.draft / "model", version=0, generation=generation)
@@ -94,7 +94,7 @@ class Leader:
         shaped = rewards.shaped(groups, config, step)
         shares = passes.plan(shaped, config.minibatch, self._ranks.count, self._learner.policy.pass_tokens)
         self._checkpoints.clear_draft()
-        outcome = self._learner.take(*self._ranks.deal([(step, share) for share in shares]))
+        outcome = self._learner.take(*self._ranks.scatter([(step, share) for share in shares]))
 
         # The line comes first: a resumed run forgets one that has no checkpoint, but cannot make up a missing one.
         seconds = {"wait_seconds": began - asked, "train_seconds": time.monotonic() - began}

@@ -22,7 +22,7 @@ class Ranks:
         self.is_first: bool = dist.get_rank() == 0
         self._waiting_room = dist.new_group(backend="gloo", timeout=PATIENCE)
 
-    def deal(self, shares: Sequence[Any] | None = None) -> Any:
+    def scatter(self, shares: Sequence[Any] | None = None) -> Any:
         """Rank 0 gives a share for each rank, and each gets its own."""
         if self.count == 1 and shares:
             return shares[0]

@@ -33,8 +33,8 @@ class MegaFlowLoop(AgentLoopBase):  # type: ignore[misc]
         """It raises where there is no reward, since verl would score a `None` itself."""
         task = (row.get("extra_info") or {}).get("task")
         takes_several = "session_id" in row  # Only the workers of verl's V1 trainers number their rollouts.
-        liaison = bridge_of(self.config, self.server_manager)
-        outputs = [AgentLoopOutput(**it) for it in await liaison.outputs.remote(task, sampling_params, takes_several)]
+        bridge = bridge_of(self.config, self.server_manager)
+        outputs = [AgentLoopOutput(**it) for it in await bridge.outputs.remote(task, sampling_params, takes_several)]
         return outputs if takes_several else outputs[0]
 
 

@@ -19,7 +19,7 @@ with joined() as ranks:
         learner = Learner(config, ranks, saved and saved.step)
         for step in range(saved.step + 1 if saved else 1, config.steps + 1):
             shares = plan(groups(step), config.minibatch, ranks.count, learner.policy.pass_tokens)
-            outcome = learner.take(step, ranks.deal(shares if ranks.is_first else None))
+            outcome = learner.take(step, ranks.scatter(shares if ranks.is_first else None))
             if ranks.is_first:
                 checkpoints.commit(State(run="run", step=step, fixed={}))
                 Path(config.output, f"{step}.json").write_text(json.dumps(outcome))
