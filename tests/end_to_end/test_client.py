@@ -97,10 +97,10 @@ def python(megaflow, program, *arguments, **variables):
     return megaflow._processes[-1]
 
 
-def crews_of(parent):
+def embedded_workers_of(parent):
     lists = Path(f"/proc/{parent}/task").glob("*/children")
     children = [int(pid) for listed in lists for pid in listed.read_text().split()]
-    return [pid for pid in children if b"client.crew" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    return [pid for pid in children if b"client.embedded_workers" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 
 async def everything(run):
@@ -190,14 +190,14 @@ def test_after_ctrl_c_and_after_a_kill_of_trainer_and_workers_the_run_goes_on(me
     engine.script.holding = True
     interrupted = python(megaflow, RESUMING_TRAINER, engine.url)
     wait_until(lambda: interrupted.out.count("\n") == 2)
-    (crew,) = crews_of(interrupted.pid)
+    (workers,) = embedded_workers_of(interrupted.pid)
     assert "KeyboardInterrupt" in interrupted.interrupt().err
-    assert not Path(f"/proc/{crew}").exists()
+    assert not Path(f"/proc/{workers}").exists()
 
     engine.script.is_held.clear()
     killed = python(megaflow, RESUMING_TRAINER, engine.url)
     wait_until(engine.script.is_held.is_set)
-    for pid in [*crews_of(killed.pid), killed.pid]:
+    for pid in [*embedded_workers_of(killed.pid), killed.pid]:
         os.kill(pid, signal.SIGKILL)
     engine.script.holding = False
     last = python(megaflow, RESUMING_TRAINER, engine.url).finished()
@@ -286,7 +286,7 @@ async def test_whoever_waits_hears_that_own_workers_have_died(megaflow, engine):
         waits = [asyncio.create_task(wait) for wait in waits]
         await until(engine.script.is_held.is_set)
 
-        os.kill(*crews_of(os.getpid()), signal.SIGKILL)
+        os.kill(*embedded_workers_of(os.getpid()), signal.SIGKILL)
 
         for wait in [*waits, flow.publish_weights("policy", "step-1", version=1), run.add("tasks/a")]:
             with pytest.raises(MegaFlowError, match="own workers have stopped"):
@@ -300,7 +300,7 @@ async def test_a_second_client_uses_the_first_ones_workers_and_starts_its_own_wh
         run = await (await second.__aenter__()).submit("tasks/slow", model="policy")
         assert first.submit(agent="oracle").sample("tasks/a").rewards == [1]
         await until(engine.script.is_held.is_set)
-        assert len(crews_of(os.getpid())) == 1
+        assert len(embedded_workers_of(os.getpid())) == 1
 
     engine.script.holding = False
     try:
@@ -399,7 +399,7 @@ async def test_what_other_processes_can_never_serve_is_refused_before_anything_i
         with pytest.raises(BadInput, match="the queue 'default' has a quota of 0"):
             await flow.submit("tasks", model="text")
         assert (await stream.spans(topics.requests("default")))[0].end == 0
-        assert not crews_of(os.getpid())
+        assert not embedded_workers_of(os.getpid())
 
 
 async def test_own_workers_that_cannot_start_say_why(megaflow, engine):

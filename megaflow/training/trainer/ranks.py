@@ -20,7 +20,7 @@ class Ranks:
         self.device = device
         self.count: int = dist.get_world_size()
         self.is_first: bool = dist.get_rank() == 0
-        self._waiting_room = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._cpu_group = dist.new_group(backend="gloo", timeout=PATIENCE)
 
     def scatter(self, shares: Sequence[Any] | None = None) -> Any:
         """Rank 0 gives a share for each rank, and each gets its own."""
@@ -28,7 +28,7 @@ class Ranks:
             return shares[0]
         own = [None]
         try:
-            dist.scatter_object_list(own, list(shares) if shares else None, group=self._waiting_room)
+            dist.scatter_object_list(own, list(shares) if shares else None, group=self._cpu_group)
         except RuntimeError as error:
             raise MegaFlowError("another rank has stopped, and its own error says why") from error
         return own[0]
@@ -43,7 +43,7 @@ class Ranks:
         They are waited for only when the last reference to their group goes.
         """
         dist.destroy_process_group()
-        del self._waiting_room
+        del self._cpu_group
 
 
 @contextmanager
