@@ -8,6 +8,7 @@ from megaflow.cli.report import Report
 from megaflow.cli.terminal import one_line, tell
 from megaflow.client.agent_programs import installed
 from megaflow.client.batches import RequestBatch, from_tasks, refuse_nameless_retry
+from megaflow.client.limits import refuse_hosts
 from megaflow.client.submitted_run import SubmittedRun
 from megaflow.client.worker_discovery import WorkerDiscovery, roles_of
 from megaflow.producers.forks import regraded
@@ -130,12 +131,7 @@ async def _start_own_workers(stack: AsyncExitStack, opened: SubmittedRun, settin
 
 def _use_deployment(others: dict[str, Heartbeat], batch: RequestBatch, settings: Settings) -> int | None:
     """Check what the deployment can do, and return how many rollouts to keep out at once."""
-    kinds = set() if "fleet" in roles_of(others) else {beat.kind for beat in others.values() if beat.kind}
-    if kinds and settings.sandbox and settings.sandbox not in kinds:
-        raise BadInput(f"no host that is up has {settings.sandbox} sandboxes")
-    if kinds == {"local"}:
-        batch.refuse_images()
-
+    refuse_hosts(settings.sandbox, (request.task for request in batch.requests), others)
     if missing := set(ROLES) - roles_of(others):
         tell(f"waiting for workers that are not up yet: {', '.join(sorted(missing))}")
     if batch.requests[0].model and not regraded(batch.requests[0]) and settings.base_url:

@@ -1,6 +1,6 @@
 """What a deployment can never serve. A group's rollouts need not run at once, so its concurrency is no limit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from megaflow.client.batches import refuse_image
 from megaflow.client.worker_discovery import roles_of
@@ -8,10 +8,12 @@ from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import suits
 from megaflow.infra.scaffolds import scaffold
 from megaflow.schemas import events as e
+from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.machines import Size
 from megaflow.schemas.rollouts import Recipe, Request
 from megaflow.schemas.settings import TOKEN_ENGINES
+from megaflow.schemas.tasks import Task
 
 MAX_GROUP = 4096
 """A group is handed over whole, so all of its tokens are in the trainer's memory at once."""
@@ -56,6 +58,16 @@ def _gateways(workers: Workers) -> list[e.Heartbeat]:
     return agents if agents and all("gateway" in beat.roles for beat in agents) else list(workers.values())
 
 
+def refuse_hosts(sandbox: SandboxKind | None, tasks: Iterable[Task], workers: Workers) -> None:
+    """Refuse what needs another kind of sandbox than the hosts that are up have. A fleet may rent others."""
+    kinds = set() if "fleet" in roles_of(workers) else {beat.kind for beat in workers.values() if beat.kind}
+    if kinds and sandbox and sandbox not in kinds:
+        raise BadInput(f"no host that is up has {sandbox} sandboxes")
+    if kinds == {"local"}:
+        for task in tasks:
+            refuse_image(task)
+
+
 def refuse_tasks(requests: Sequence[Request], workers: Workers) -> None:
     """Thousands of hosts are of a few sorts, so one of each is asked."""
     sorts = {(it.kind, it.mode, it.room, *it.roles, *it.shapes): name for name, it in workers.items()}
@@ -69,11 +81,7 @@ def _refuse_task(request: Request, workers: Workers) -> None:
     has_fleet = "fleet" in roles_of(workers)
     if request.mode == "ephemeral" and workers and not has_fleet:
         raise BadInput("the mode ephemeral needs a fleet to launch its instances: start `megaflow worker fleet`")
-    kinds = set() if has_fleet else {beat.kind for beat in beats if beat.kind}
-    if kinds and request.sandbox and request.sandbox not in kinds:
-        raise BadInput(f"no host that is up has {request.sandbox} sandboxes")
-    if kinds == {"local"}:
-        refuse_image(task)
+    refuse_hosts(request.sandbox, [task], workers)
 
     shapes = [shape for beat in beats for shape in beat.shapes]
     hosts = [beat.model_copy(update={"state": "up"}) for beat in beats if beat.kind]
