@@ -57,7 +57,7 @@ class Runtime:
     async def prefetch(self, *_: object) -> None:
         pass
 
-    def stock(self) -> Mapping[str, list[str]]:
+    def held_images(self) -> Mapping[str, list[str]]:
         return {}
 
     async def sweep(self, is_gone: Callable[[str], bool]) -> int:

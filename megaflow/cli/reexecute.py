@@ -6,7 +6,7 @@ from difflib import unified_diff
 from textwrap import indent
 
 from megaflow.cli.terminal import one_line, say, say_json, tell
-from megaflow.consumers.environment.hosted_sandbox import occupy
+from megaflow.consumers.environment.hosted_sandbox import open_sandbox
 from megaflow.domain.rollout.commands import doing, opening_for_agent
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.schemas.actions import Outcome
@@ -15,25 +15,25 @@ from megaflow.schemas.events import ActionExecuted, Execute
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import open_blobs
 from megaflow.wiring.sandboxes import choose_runtime
-from megaflow.wiring.workers import premises
+from megaflow.wiring.workers import host_context
 
 
 async def reexecute(rollout: RolloutState, settings: Settings, as_json: bool) -> int:
     if rollout.is_program:
         raise BadInput(f"{rollout.request.agent} runs its commands itself: `megaflow fork` runs it again up to a step")
-    recorded = [deed for deed in rollout.deeds if deed.outcome]
+    recorded = [unit for unit in rollout.units if unit.outcome]
     opening = opening_for_agent(rollout)
     differing = 0
     async with AsyncExitStack() as stack:
         blobs = await stack.enter_async_context(open_blobs(settings))
         runtime = await choose_runtime(stack, settings, "replay", "replay")
-        tenancy, _ = await stack.enter_async_context(occupy(premises(settings, runtime, blobs), opening))
-        for deed in recorded:
-            command, _ = doing(rollout, deed)
-            done = await tenancy.perform(command)
-            if isinstance(command, Execute) and isinstance(done, ActionExecuted) and isinstance(deed.outcome, Outcome):
-                differing += not done.outcome.is_like(deed.outcome)
-                (_print_json if as_json else _print)(command, deed.outcome, done.outcome)
+        hosted, _ = await stack.enter_async_context(open_sandbox(host_context(settings, runtime, blobs), opening))
+        for unit in recorded:
+            command, _ = doing(rollout, unit)
+            done = await hosted.perform(command)
+            if isinstance(command, Execute) and isinstance(done, ActionExecuted) and isinstance(unit.outcome, Outcome):
+                differing += not done.outcome.is_like(unit.outcome)
+                (_print_json if as_json else _print)(command, unit.outcome, done.outcome)
 
     tell(f"ran {len(recorded)} actions again; {differing} differ")
     return 1 if differing else 0

@@ -184,6 +184,6 @@ def _inner_state(rollout: RolloutState) -> list[str]:
     wanted = [send.data.type for send in plan.sends] + ([f"a model call for step {plan.ask.step}"] if plan.ask else [])
     return [
         f"  after step {len(rollout.steps)} of attempt {rollout.attempt}; the agent's clock is {rollout.clock:.1f} s",
-        f"  sandbox {sandbox.number} on host {sandbox.host} has run {sandbox.done} of {len(rollout.deeds)} actions",
+        f"  sandbox {sandbox.number} on host {sandbox.host} has run {sandbox.done} of {len(rollout.units)} actions",
         f"  next: {', '.join(wanted) or 'nothing'}",
     ]

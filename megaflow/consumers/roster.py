@@ -39,10 +39,10 @@ class Roster:
         """Set once our first heartbeat is on the bus."""
         self.echoed = time.monotonic()
         """When a heartbeat of ours last came back."""
-        self.is_curious = True
+        self.reads_heartbeats = True
         """Without it, the others are not listened to until one is asked about: n hosts would read n² heartbeats."""
         self.describe: Callable[[], Heartbeat] = Heartbeat
-        self.on_stock: Callable[[str, Mapping[str, Sequence[str]]], None] = lambda host, images: None
+        self.on_images: Callable[[str, Mapping[str, Sequence[str]]], None] = lambda host, images: None
         self._stream = stream
         self._alone = alone
         self._sightings: dict[str, Sighting] = {}
@@ -70,7 +70,7 @@ class Roster:
         """Why a worker is gone, if it is. One never heard is silent from when we were first asked about it."""
         if worker == self.worker:
             return None
-        self.is_curious = True
+        self.reads_heartbeats = True
         sighting = self._sightings.get(worker)
         if self._alone or (sighting and sighting.heartbeat.state == "stopped"):
             return Cause.HOST_STOPPED
@@ -78,7 +78,7 @@ class Roster:
         return Cause.HOST_SILENT if self.now - since > SILENT else None
 
     async def run(self) -> None:
-        while not self.is_curious:
+        while not self.reads_heartbeats:
             await self._stream.post(HEARTBEATS, self.worker, heartbeat := self.describe())
             self._hear(self.worker, heartbeat)
             await asyncio.sleep(INTERVAL)
@@ -111,7 +111,7 @@ class Roster:
                     if event and isinstance(event.data, Heartbeat):
                         self._hear(event.subject, event.data)
                     elif event and isinstance(event.data, HostStocked) and event.subject in self._sightings:
-                        self.on_stock(event.subject, event.data.images)
+                        self.on_images(event.subject, event.data.images)
 
     def _hear(self, worker: str, heartbeat: Heartbeat) -> None:
         is_new = worker not in self._sightings
@@ -131,5 +131,5 @@ class Roster:
             if seen.at <= horizon:
                 del self._sightings[worker]
             if self.now - seen.at > SILENT:
-                self.on_stock(worker, {})
+                self.on_images(worker, {})
         self._suspected = {worker: since for worker, since in self._suspected.items() if since > horizon}

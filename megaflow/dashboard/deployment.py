@@ -61,10 +61,10 @@ async def hosts(request: web.Request) -> web.Response:
         ledger = await monitor.folds.ledger()
         rows += [{"id": it, "beat": beat, "run": run, "used": ledger.used_on(it)} for it, beat in beats.items()]
         instances += [
-            {"id": it, "rental": rental, "sandboxes": ledger.occupied[it], "is_retired": it in ledger.retired}
+            {"id": it, "rental": rental, "sandboxes": ledger.usage.occupied[it], "is_retired": it in ledger.retired}
             for it, rental in books.rentals.items()
         ]
-        ordered, unplaced = ordered + books.count - len(books.rentals), unplaced + len(ledger.unplaced)
+        ordered, unplaced = ordered + books.count - len(books.rentals), unplaced + len(ledger.usage.unplaced)
 
     rows.sort(key=lambda it: (it["beat"].state == "up", bool(it["beat"].kind), it["id"]))
     instances.sort(key=lambda it: (not (it["rental"].has_failed or it["rental"].deadline), it["rental"].has_joined))

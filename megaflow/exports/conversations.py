@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from megaflow.domain.rollout.prompts import Json, StepPrompt, question, text_of
+from megaflow.domain.rollout.prompts import Json, StepPrompt, next_prompt, text_of
 from megaflow.domain.rollout.state import ProgramSegment, RolloutState
 from megaflow.domain.rollout.steps import calls_of
 from megaflow.exports.broken_calls import arguments_of, without_broken_calls
@@ -66,9 +66,9 @@ def _calls(rollout: RolloutState) -> Iterator[tuple[int, StepPrompt, Reply]]:
                 rollout,
                 steps=rollout.steps[:before],
                 stages=[stage for stage in rollout.stages if stage.first_step <= before],
-                deeds=[ProgramSegment(0, before + 1, 0, False, step.query)],
+                units=[ProgramSegment(0, before + 1, 0, False, step.query)],
             )
-            yield before + 1, question(then), step.reply
+            yield before + 1, next_prompt(then), step.reply
 
 
 def _message(reply: Reply) -> Json:

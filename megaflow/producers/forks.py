@@ -71,7 +71,7 @@ def stopped(parent: RolloutState, task: Task) -> Origin:
     before, earlier = parent.request.task, parent.request.origin
     takes_the_same = before.repository if task.repository else before.artifacts == task.artifacts
     work = parent.work if takes_the_same else None
-    is_wreck = parent.suspicion == StopReason.SANDBOX_WRECKED and not (work and task.grader)
+    is_wreck = parent.recovery.suspected_wreck == StopReason.SANDBOX_WRECKED and not (work and task.grader)
     reason = StopReason.SANDBOX_WRECKED if is_wreck else stop_reason(parent)
     steps = [
         step.model_copy(update={"reply": step.reply and step.reply.model_copy(update={"tokens": None})})

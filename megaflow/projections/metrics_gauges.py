@@ -60,12 +60,12 @@ def families(readings: Iterable[Reading]) -> Iterator[GaugeMetricFamily]:
 
 def of_scheduler(scheduler: Scheduler, queues: Names) -> Iterator[Reading]:
     ledger = scheduler.ledger
-    for queue, held in ledger.held.items():
+    for queue, held in ledger.usage.held.items():
         yield "rollouts_in_flight", queues(queue), held
     if (total := ledger.total_limit(scheduler.settings.total_concurrency)) is not None:
         yield "total_limit", "", total
     yield "runs_paused", "", len(ledger.paused)
-    yield "sandboxes_waiting", "", len(ledger.unplaced)
+    yield "sandboxes_waiting", "", len(ledger.usage.unplaced)
 
     yield from (("hosts", state, 0) for state in HOST_STATES)
     for gauge in ("host_room", "host_room_used"):
@@ -75,7 +75,7 @@ def of_scheduler(scheduler: Scheduler, queues: Names) -> Iterator[Reading]:
             yield "hosts", known(beat.state, HOST_STATES), 1
         if beat.kind and beat.state == "up":
             yield from _room("host_room", beat.capacity, beat.room)
-            yield from _room("host_room_used", ledger.load[host], beat.room and ledger.used_on(host))
+            yield from _room("host_room_used", ledger.usage.load[host], beat.room and ledger.used_on(host))
 
 
 def _room(gauge: str, sandboxes: int, size: Size | None) -> Iterator[Reading]:
@@ -96,12 +96,12 @@ def of_gateway(gateway: Gateway, models: Names) -> Iterator[Reading]:
 
 
 def of_fleet(fleet: Fleet) -> Iterator[Reading]:
-    rentals = fleet.books.rentals.values()
+    rentals = fleet.state.rentals.values()
     states = Counter("failed" if it.has_failed else "joined" if it.has_joined else "booting" for it in rentals)
     for state in ("booting", "joined", "failed"):
         yield "instances", state, states[state]
     yield "fleet_price_dollars", "", sum(fleet.settings.price_of(rental.offer) or 0 for rental in rentals)
-    yield "failed_launches", "", fleet.books.duds
+    yield "failed_launches", "", fleet.state.duds
 
 
 async def of_queues(scheduler: Scheduler, queues: Names) -> list[Reading]:

@@ -58,7 +58,7 @@ def held_back(monitor: Monitor, run: str, full: Mapping[str, str]) -> str | None
 
 
 def _why_full(ledger: Ledger, queue: str) -> str | None:
-    quota, held = ledger.quotas.get(queue, e.Quota()), ledger.held[queue]
+    quota, held = ledger.quotas.get(queue, e.Quota()), ledger.usage.held[queue]
     if quota.concurrency is not None and held >= quota.concurrency and ledger.limit(queue, 0) == quota.concurrency:
         return f"the queue {queue} is at its quota of {quota.concurrency} at once"
     if quota.spend is not None and ledger.limit(queue, held + 1) <= held:
@@ -74,7 +74,7 @@ def _of_queue(ledger: Ledger, queue: str, setting: int | None) -> QueueStanding:
     quota, limit = ledger.quotas.get(queue, e.Quota()), ledger.limit(queue, setting or 1)
     is_known = setting is not None or quota.concurrency is not None or limit == 0
     spent = round(ledger.spent.get(queue, Spending()).dollars, 9)
-    return QueueStanding(limit=limit if is_known else None, held=ledger.held[queue], spent=spent, quota=quota)
+    return QueueStanding(limit=limit if is_known else None, held=ledger.usage.held[queue], spent=spent, quota=quota)
 
 
 async def _settings(monitor: Monitor, ledger: Ledger) -> dict[str, int | None]:

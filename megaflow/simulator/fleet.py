@@ -1,4 +1,4 @@
-"""The fleet's real planner and books, carried out on the simulated cloud."""
+"""The fleet's real planner and state, carried out on the simulated cloud."""
 
 from collections.abc import Iterable
 
@@ -24,13 +24,13 @@ class SimulatedFleet:
         self._cloud = SimulatedCloud(
             lambda: world.clock.now, inputs.boot_seconds, inputs.interruptions_per_hour, inputs.seed
         )
-        self._planner, self._books = Planner(fleet, host), FleetState()
+        self._planner, self._state = Planner(fleet, host), FleetState()
         self._ticks = 0
         self._planned = -1
 
     @property
     def is_back_to_rest(self) -> bool:
-        return len(self._books.rentals) <= self._fleet.warm_instances
+        return len(self._state.rentals) <= self._fleet.warm_instances
 
     def bills(self) -> list[float]:
         """One for each instance, from its launch to its end, or to now if it is kept warm."""
@@ -51,7 +51,11 @@ class SimulatedFleet:
         world.schedule()
 
         self._ticks += 1
-        if is_warned or (world.ledger.unplaced and world.changes != self._planned) or not self._ticks % QUIET_TICKS:
+        if (
+            is_warned
+            or (world.ledger.usage.unplaced and world.changes != self._planned)
+            or not self._ticks % QUIET_TICKS
+        ):
             await self._take_turn()
             self._planned = world.changes
 
@@ -65,17 +69,17 @@ class SimulatedFleet:
 
     async def _take_turn(self) -> None:
         world, now = self._world, self._world.clock.now
-        plan = self._planner.decide(world.ledger, world.beats, self._books, now, uptime=SETTLING + now)
+        plan = self._planner.decide(world.ledger, world.beats, self._state, now, uptime=SETTLING + now)
         self._record(plan.instances)
         world.record(plan.slots)
         for host, command in plan.hosts:
             if isinstance(command, e.Drain):
                 world.hosts[host].drain(command.seconds)
 
-        for token, order in list(self._books.orders.items()):
+        for token, order in list(self._state.orders.items()):
             self._record([(token, e.LaunchAnswered(at=now, instances=await self._cloud.launch(order)))])
         await self._cloud.release(plan.releases)
-        self._record(self._books.bills(plan.releases, self._fleet, now))
+        self._record(self._state.bills(plan.releases, self._fleet, now))
         if plan.extensions:
             release_at = now + self._fleet.lease_seconds
             await self._cloud.extend(plan.extensions, release_at)
@@ -83,4 +87,4 @@ class SimulatedFleet:
 
     def _record(self, entries: Iterable[Entry]) -> None:
         for subject, data in entries:
-            self._books.apply(Event("", "", subject, "", data))
+            self._state.apply(Event("", "", subject, "", data))

@@ -49,7 +49,7 @@ class Surroundings:
     pulls: int
     """How many images a host pulls at once."""
     on_beat: Callable[[str, e.Heartbeat], None]
-    on_stock: Callable[[str, dict[str, list[str]]], None]
+    on_images: Callable[[str, dict[str, list[str]]], None]
     on_end: Callable[[RolloutProgress], None]
     on_loss: Callable[[RolloutProgress, Cause], None]
 
@@ -106,7 +106,7 @@ class SimulatedHost:
         if self._is_gone:
             return
         self._images[image] = [image]
-        self.around.on_stock(self._name, dict(self._images))
+        self.around.on_images(self._name, dict(self._images))
         for then in self._awaited.pop(image):
             then()
         self._pull_next()

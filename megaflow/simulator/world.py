@@ -42,7 +42,7 @@ class World:
         }
         self._wanted = e.EnvRequested(sandbox=1, kind="docker", size=inputs.environment.size, mode=settings.mode)
         self._settings, self._knows_images = settings, knows_images
-        self._stocks, self._prefetcher = ImageLocality(), Prefetcher()
+        self._locality, self._prefetcher = ImageLocality(), Prefetcher()
         self._scheduled = -1
         self._around = Surroundings(
             self.clock,
@@ -50,7 +50,7 @@ class World:
             settings.host,
             settings.images.concurrent_pulls,
             on_beat=self._hear,
-            on_stock=self._stocks.update,
+            on_images=self._locality.update,
             on_end=self._end,
             on_loss=self._lose,
         )
@@ -66,7 +66,7 @@ class World:
         if host := self.hosts.pop(name, None):
             host.vanish()
             del self.beats[name]
-            self._stocks.update(name, {})
+            self._locality.update(name, {})
 
     def record(self, entries: Iterable[Entry]) -> list[str]:
         """Fold them into the ledger, and return the rollouts that it has news for."""
@@ -83,11 +83,11 @@ class World:
             return
         self._scheduled = self.changes
         self._admit()
-        for rollout in self.record(place(self.ledger, self.beats, self._stocks)):
+        for rollout in self.record(place(self.ledger, self.beats, self._locality)):
             self.hosts[self.ledger.slots[rollout].host or ""].open(self._rollouts[rollout])
         if self._knows_images:
             coming = (request for _, request in self.waiting)
-            for host, command in self._prefetcher.choose(self.ledger, self.beats, self._stocks, coming):
+            for host, command in self._prefetcher.choose(self.ledger, self.beats, self._locality, coming):
                 self.hosts[host].fetch(command.environment.image_keys[0], lambda: None)
 
     def _admit(self) -> None:

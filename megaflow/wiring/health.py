@@ -38,14 +38,14 @@ class HealthServer:
     def state(self) -> State:
         return self._watched[0].state if self._watched else "starting"
 
-    def watch(self, crew: Workers, stream: Stream) -> None:
-        self._watched = crew, stream, DeadLetters(stream)
+    def watch(self, workers: Workers, stream: Stream) -> None:
+        self._watched = workers, stream, DeadLetters(stream)
         counters = Counters(self._registry, self._models)
-        if crew.agent:
+        if workers.agent:
             counters.expect_rollouts()
-            crew.agent.witness, crew.agent.caller.witness = counters.hear, counters.hear_call
-        if crew.gateway:
-            crew.gateway.witness = counters.hear_call
+            workers.agent.on_event, workers.agent.caller.on_event = counters.hear, counters.hear_call
+        if workers.gateway:
+            workers.gateway.on_event = counters.hear_call
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -69,33 +69,33 @@ class HealthServer:
         body = generate_latest(self._registry) + generate_latest(snapshot)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
-    def _look_at(self, crew: Workers) -> Iterator[Reading]:
-        for topic, positions in _positions(crew).items():
+    def _look_at(self, workers: Workers) -> Iterator[Reading]:
+        for topic, positions in _positions(workers).items():
             yield "partitions_owned", topic, len(positions)
-        if crew.scheduler and crew.scheduler.claims:
-            yield from gauges.of_scheduler(crew.scheduler, self._queues)
-        if crew.gateway:
-            yield from gauges.of_gateway(crew.gateway, self._models)
-        if crew.fleet and crew.fleet.claims:
-            yield from gauges.of_fleet(crew.fleet)
+        if workers.scheduler and workers.scheduler.claims:
+            yield from gauges.of_scheduler(workers.scheduler, self._queues)
+        if workers.gateway:
+            yield from gauges.of_gateway(workers.gateway, self._models)
+        if workers.fleet and workers.fleet.claims:
+            yield from gauges.of_fleet(workers.fleet)
 
-    def _ask_bus(self, crew: Workers, stream: Stream, letters: DeadLetters) -> Iterator[Awaitable[list[Reading]]]:
-        for topic, positions in _positions(crew).items():
+    def _ask_bus(self, workers: Workers, stream: Stream, letters: DeadLetters) -> Iterator[Awaitable[list[Reading]]]:
+        for topic, positions in _positions(workers).items():
             yield gauges.lag(stream, topic, positions)
-        if crew.scheduler and crew.scheduler.claims:
-            yield gauges.of_queues(crew.scheduler, self._queues)
+        if workers.scheduler and workers.scheduler.claims:
+            yield gauges.of_queues(workers.scheduler, self._queues)
             yield gauges.of_dead_letters(letters)
 
 
-def _positions(crew: Workers) -> dict[str, dict[int, int]]:
-    """The next offset of each partition that the crew owns, by topic."""
-    members = {topics.SLOTS: crew.scheduler, topics.ROLLOUTS: crew.agent, topics.INSTANCES: crew.fleet}
+def _positions(workers: Workers) -> dict[str, dict[int, int]]:
+    """The next offset of each partition that the workers own, by topic."""
+    members = {topics.SLOTS: workers.scheduler, topics.ROLLOUTS: workers.agent, topics.INSTANCES: workers.fleet}
     positions = {
         topic: {partition: claim.position for partition, claim in member.claims.items()}
         for topic, member in members.items()
         if member
     }
-    return positions | ({topics.HOSTS: dict(crew.host.positions)} if crew.host else {})
+    return positions | ({topics.HOSTS: dict(workers.host.positions)} if workers.host else {})
 
 
 async def _in_time(questions: list[Awaitable[list[Reading]]]) -> list[Reading]:

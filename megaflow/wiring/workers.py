@@ -36,7 +36,7 @@ ROLES: tuple[Role, ...] = ("scheduler", "agent", "host")
 """What a deployment needs. An agent worker has a gateway of its own unless it is told of others."""
 FLEET_ROLES: tuple[Role, ...] = ("scheduler", "agent", "fleet")
 """The same, with a fleet that rents the hosts."""
-FAREWELL_TIMEOUT = 2.0
+SHUTDOWN_TIMEOUT = 2.0
 MAX_FILES = 65_536
 
 State = Literal["starting", "up", "draining", "sick", "cut_off"]
@@ -78,7 +78,7 @@ class Workers:
     async def settle(self) -> None:
         """A result comes out just before its slot is freed, so let the last rollouts finish their ending."""
         if self.agent:
-            await self.agent.settle(FAREWELL_TIMEOUT)
+            await self.agent.settle(SHUTDOWN_TIMEOUT)
 
     async def drain(self, timeout: float) -> None:
         """The host goes first, because its rollouts need the agent worker in order to finish."""
@@ -89,7 +89,7 @@ class Workers:
                 await worker.drain(timeout)
 
     async def run(self) -> None:
-        self.roster.describe, self.roster.is_curious = self.heartbeat, set(self.roles) != {"host"}
+        self.roster.describe, self.roster.reads_heartbeats = self.heartbeat, set(self.roles) != {"host"}
         try:
             async with asyncio.TaskGroup() as tasks:
                 for job in [self.roster.run, *self.jobs]:
@@ -99,7 +99,7 @@ class Workers:
                 log.info("up", worker=self.roster.worker, **facts)
         finally:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.roster.leave(), FAREWELL_TIMEOUT)
+                await asyncio.wait_for(self.roster.leave(), SHUTDOWN_TIMEOUT)
 
 
 async def assemble(
@@ -113,30 +113,30 @@ async def assemble(
 ) -> Workers:
     """A host needs `runtime`, and an agent worker needs `models`. Without `is_gone`, a silent host is gone."""
     stream, blobs = deployment.stream, deployment.blobs
-    crew = Workers(roles, roster or Roster(stream, deployment.worker, deployment.alone))
+    workers = Workers(roles, roster or Roster(stream, deployment.worker, deployment.alone))
     if "scheduler" in roles:
-        crew.scheduler = Scheduler(stream, blobs, crew.roster, settings)
-        crew.jobs.append(crew.scheduler.run)
+        workers.scheduler = Scheduler(stream, blobs, workers.roster, settings)
+        workers.jobs.append(workers.scheduler.run)
     if models and "agent" in roles:
-        crew.agent = AgentWorker(stream, blobs, crew.roster, Caller(models, stream, settings.model_patience))
-        crew.jobs.append(crew.agent.run)
+        workers.agent = AgentWorker(stream, blobs, workers.roster, Caller(models, stream, settings.model_patience))
+        workers.jobs.append(workers.agent.run)
     if runtime:
-        crew.host = Host(
+        workers.host = Host(
             stream,
-            premises(settings, runtime, blobs),
+            host_context(settings, runtime, blobs),
             deployment.worker,
             machine_of(settings, roles),
-            is_gone or (lambda host: bool(crew.roster.absence(host))),
+            is_gone or (lambda host: bool(workers.roster.absence(host))),
         )
-        crew.jobs.append(partial(crew.host.run, *await crew.host.find_place()))
-    return crew
+        workers.jobs.append(partial(workers.host.run, *await workers.host.find_place()))
+    return workers
 
 
 @asynccontextmanager
 async def start_workers(
     deployment: Deployment, settings: Settings, roles: Collection[Role] = ROLES
 ) -> AsyncIterator[Workers]:
-    """A crew with the sandboxes and the models that the settings choose, ready to run."""
+    """Workers with the sandboxes and the models that the settings choose, ready to run."""
     _allow_many_files()
     async with AsyncExitStack() as stack:
         label, is_gone = deployment.stream.bus.identity, None
@@ -154,19 +154,19 @@ async def start_workers(
         elif "agent" in roles:
             models = await stack.enter_async_context(open_remote_gateway(settings))
 
-        crew = await assemble(deployment, settings, roles, runtime, models, is_gone, roster)
-        crew.gateway = gateway
-        crew.jobs += jobs
+        workers = await assemble(deployment, settings, roles, runtime, models, is_gone, roster)
+        workers.gateway = gateway
+        workers.jobs += jobs
         if "fleet" in roles:
-            await _add_fleet(stack, crew, deployment, settings)
-        yield crew
+            await _add_fleet(stack, workers, deployment, settings)
+        yield workers
 
 
-async def _add_fleet(stack: AsyncExitStack, crew: Workers, deployment: Deployment, settings: Settings) -> None:
+async def _add_fleet(stack: AsyncExitStack, workers: Workers, deployment: Deployment, settings: Settings) -> None:
     stream = deployment.stream
     cloud = await stack.enter_async_context(open_cloud(settings, stream.bus.identity))
-    crew.fleet = Fleet(stream, deployment.blobs, crew.roster, cloud, settings)
-    crew.jobs += [crew.fleet.run, *relays(cloud, stream)]
+    workers.fleet = Fleet(stream, deployment.blobs, workers.roster, cloud, settings)
+    workers.jobs += [workers.fleet.run, *relays(cloud, stream)]
 
 
 def machine_of(settings: Settings, roles: Collection[Role]) -> Machine:
@@ -180,7 +180,7 @@ def machine_of(settings: Settings, roles: Collection[Role]) -> Machine:
     return replace(machine, warm_sandboxes=settings.warm_sandboxes)
 
 
-def premises(settings: Settings, runtime: Runtime, blobs: Blobs) -> HostContext:
+def host_context(settings: Settings, runtime: Runtime, blobs: Blobs) -> HostContext:
     return HostContext(runtime, blobs, Kits(settings.scaffolds_dir), settings.image_repository)
 
 

@@ -13,7 +13,7 @@ def test_a_host_hears_no_other_until_it_asks_and_then_takes_only_the_dead_for_de
         link = Link(Log(random.Random(0)))
         await link.create(STANDING_TOPICS)
         host, living, dying = (Roster(Stream(link, link, name), name) for name in ("host", "living", "dying"))
-        host.is_curious = False
+        host.reads_heartbeats = False
         tasks = [asyncio.create_task(it.run()) for it in (host, living, dying)]
 
         await asyncio.sleep(3 * SILENT)

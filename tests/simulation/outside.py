@@ -66,7 +66,7 @@ class Runtime:
         self.sandboxes.append(Sandbox(self, environment.variables["KIND"]))
         return self.sandboxes[-1]
 
-    def stock(self):
+    def held_images(self):
         return {}
 
     async def sweep(self, is_gone):

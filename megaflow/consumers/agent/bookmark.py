@@ -1,6 +1,6 @@
-"""What a commit says of the stretch that its owner had read, so that the next owner parses only what is still live.
+"""What a commit says of the range that its owner had read, so that the next owner parses only what is still live.
 
-That stretch reaches back to the oldest live rollout, and so is mostly the events of those that have ended since.
+That range reaches back to the oldest live rollout, and so is mostly the events of those that have ended since.
 """
 
 import base64

@@ -8,7 +8,7 @@ import structlog
 import tenacity
 
 from megaflow.bus.stream import Stream
-from megaflow.domain.rollout.prompts import StepPrompt, program_question
+from megaflow.domain.rollout.prompts import StepPrompt, program_prompt
 from megaflow.domain.rollout.steps import Step, calls_of, with_new_ids
 from megaflow.domain.tokens.sequences import as_delta, sequence
 from megaflow.infra.engines import ModelError, Models
@@ -31,7 +31,7 @@ _backoff = tenacity.wait_exponential_jitter(multiplier=0.25, max=8, jitter=0.25)
 
 class Caller:
     def __init__(self, models: Models, stream: Stream, patience: float) -> None:
-        self.witness: Callable[[str, e.Fault], None] | None = None
+        self.on_event: Callable[[str, e.Fault], None] | None = None
         """Told the model with each try that fails, since only the last becomes an event."""
         self._models = models
         self._stream = stream
@@ -41,10 +41,10 @@ class Caller:
         """Those in which the server has answered a program's call that holds an earlier reply."""
 
     async def call(
-        self, request: Request, question: StepPrompt, steps: Sequence[Step], ask: e.ModelRequested
+        self, request: Request, next_prompt: StepPrompt, steps: Sequence[Step], ask: e.ModelRequested
     ) -> e.ModelResponded | e.ModelFailed:
         """A wrong key or name pauses the run, and the rollout is held for a while so that a fix loses none of it."""
-        call = _call(request, question, steps)
+        call = _call(request, next_prompt, steps)
         try:
             try:
                 answer = await self._answer(request.run, call, ask.step)
@@ -65,7 +65,7 @@ class Caller:
         used = {it.id for step in steps if step.reply for it in step.reply.tool_calls}
         reply = with_new_ids(answer.reply, used, ask.step)
         if reply.tokens:
-            tokens = as_delta(reply.tokens, calls_of(steps, call.model), question.follows)
+            tokens = as_delta(reply.tokens, calls_of(steps, call.model), next_prompt.follows)
             reply = reply.model_copy(update={"tokens": tokens})
         return e.ModelResponded(
             attempt=ask.attempt, step=ask.step, reply=reply, seconds=answer.seconds, stalled=answer.stalled
@@ -90,7 +90,7 @@ class Caller:
         )
         if _holds_reply(refused.prompt.messages) and not has_second_turn:
             return False
-        control = _call(request, program_question(steps, first, request.token_in), steps)
+        control = _call(request, program_prompt(steps, first, request.token_in), steps)
         try:
             await self._answer(request.run, control, len(steps) + 1)
         except ModelError:
@@ -132,24 +132,24 @@ class Caller:
         return answer
 
     def _note(self, model: str, error: ModelError, is_first: bool) -> None:
-        if self.witness:
-            self.witness(model, e.Fault(cause=error.cause))
+        if self.on_event:
+            self.on_event(model, e.Fault(cause=error.cause))
         if error.cause == Cause.MODEL_UNAVAILABLE:
             if error.is_busy:  # Then its address is right.
                 self._has_answered.add(model)
             (log.warning if is_first else log.debug)("retrying a model call", cause=str(error))
 
 
-def _call(request: Request, question: StepPrompt, steps: Sequence[Step]) -> Call:
+def _call(request: Request, next_prompt: StepPrompt, steps: Sequence[Step]) -> Call:
     context = None
-    if request.token_in and question.follows:
+    if request.token_in and next_prompt.follows:
         calls = calls_of(steps, request.model or "")
-        if calls[question.follows - 1]:
-            context = Context.model_construct(ids=sequence(calls, question.follows), messages=question.followed)
+        if calls[next_prompt.follows - 1]:
+            context = Context.model_construct(ids=sequence(calls, next_prompt.follows), messages=next_prompt.followed)
     return Call(
         model=request.model or "",
-        prompt=question.prompt,
-        asked=question.asked,
+        prompt=next_prompt.prompt,
+        asked=next_prompt.asked,
         sampling=request.sampling,
         rollout=request.rollout_id,
         token_in=request.token_in,

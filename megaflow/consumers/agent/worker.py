@@ -18,7 +18,7 @@ from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.roster import Roster
 from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.fold import Send, apply, decide, start
-from megaflow.domain.rollout.prompts import question
+from megaflow.domain.rollout.prompts import next_prompt
 from megaflow.domain.rollout.spending import charge
 from megaflow.domain.rollout.state import NO_SLOT, RolloutState
 from megaflow.domain.rollout.trajectory import result_of, trajectory_of
@@ -73,7 +73,7 @@ class AgentWorker:
         self.jobs: dict[asyncio.Task[None], LiveRollout] = {}
         self.starts = asyncio.Semaphore(STARTS_AT_ONCE)
         self.claims: dict[int, Claim] = {}
-        self.witness: Callable[[str | None, e.Payload], None] | None = None
+        self.on_event: Callable[[str | None, e.Payload], None] | None = None
         """Told a rollout's model with each event that counts and is not history, and with its result when stored."""
 
     async def settle(self, timeout: float) -> None:
@@ -121,7 +121,7 @@ class OwnedPartition:
                 self._window.position = self._claim.position = batch[-1].record.offset + 1
                 self._claim.place = self._claim.place._replace(offset=self._window.lowest_unfinished)
                 await self._act()
-                if len(self._live) >= MANY_LIVE and self._is_abreast(self._window.position):
+                if len(self._live) >= MANY_LIVE and self._is_caught_up(self._window.position):
                     await asyncio.sleep(-asyncio.get_running_loop().time() % READ_INTERVAL)
 
     async def _fail_if_deleted(self) -> None:
@@ -155,8 +155,8 @@ class OwnedPartition:
 
         if not apply(live.rollout, event):
             return
-        if self._worker.witness and self._is_abreast(record.offset):
-            self._worker.witness(live.rollout.request.model, event.data)
+        if self._worker.on_event and self._is_caught_up(record.offset):
+            self._worker.on_event(live.rollout.request.model, event.data)
         if live.rollout.closed:
             self._set_job(live, None)
             self._window.close(event.subject)
@@ -189,7 +189,7 @@ class OwnedPartition:
         """In mid-batch `_live` is ahead of the position, but lacks only rollouts that the log shows as closed."""
         while True:
             await asyncio.sleep(BOOKMARK_INTERVAL)
-            if self._is_abreast(position := self._window.position):
+            if self._is_caught_up(position := self._window.position):
                 self._claim.place = self._claim.place._replace(note=Bookmark.at(position, self._live).note)
 
     async def _watch_for_freezes(self) -> None:
@@ -206,13 +206,13 @@ class OwnedPartition:
         host = live.rollout.sandbox.host
         return self._roster.absence(host) if host else None
 
-    def _is_abreast(self, offset: int) -> bool:
+    def _is_caught_up(self, offset: int) -> bool:
         """Whether this is past all that another owner may have seen to."""
         is_just_awake = asyncio.get_running_loop().time() - self._last_pulse > FREEZE
         return not is_just_awake and offset >= self._claim.end
 
     async def _act(self) -> None:
-        if not self._is_abreast(self._window.position):
+        if not self._is_caught_up(self._window.position):
             return
         due, self._due = self._due, {}
         letters: list[OutgoingEvent] = []
@@ -306,7 +306,7 @@ class OwnedPartition:
 
     async def _ask(self, live: LiveRollout, ask: e.ModelRequested) -> None:
         request, steps = live.rollout.request, live.rollout.steps
-        answer = await self._worker.caller.call(request, question(live.rollout), steps, ask)
+        answer = await self._worker.caller.call(request, next_prompt(live.rollout), steps, ask)
         await self._stream.post(ROLLOUTS, request.rollout_id, answer)
 
     async def _finish(self, live: LiveRollout, closes: list[Send]) -> None:
@@ -333,8 +333,8 @@ class OwnedPartition:
         await persist(self._blobs.put, key, trajectory)
         result = result_of(rollout, self._blobs.locate(key), trajectory)
         await persist(self._blobs.put, result_key(result.run, rollout.id), result.model_dump_json().encode())
-        if self._worker.witness:
-            self._worker.witness(rollout.request.model, result)
+        if self._worker.on_event:
+            self._worker.on_event(rollout.request.model, result)
         return result
 
 

@@ -14,7 +14,7 @@ from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
 from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.environment.endpoint import remove_dead
-from megaflow.consumers.environment.hosted_sandbox import HostContext, HostedSandbox, occupy
+from megaflow.consumers.environment.hosted_sandbox import HostContext, HostedSandbox, open_sandbox
 from megaflow.consumers.environment.machine import Machine
 from megaflow.consumers.environment.warm_pool import WarmPool
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
@@ -27,8 +27,8 @@ from megaflow.schemas.topics import HEARTBEATS, HOSTS, ROLLOUTS
 REMEMBERED_CLOSES = 50_000
 SWEEP_INTERVAL = 10.0
 SICK_INTERVAL = 1.0
-STOCK_INTERVAL = 1.0
-STOCK_REPEAT = 30.0
+IMAGES_INTERVAL = 1.0
+IMAGES_REPEAT = 30.0
 MEMORY_INTERVAL = 0.1
 CROWDED_SECONDS = 30.0
 
@@ -47,7 +47,7 @@ log = structlog.get_logger()
 
 
 @dataclass
-class Holding:
+class HeldSandbox:
     """A sandbox from its `open` to its `close`, which it awaits even when it is lost."""
 
     task: asyncio.Task[None]
@@ -61,24 +61,24 @@ class Host:
     """It joins no group, so hosts come and go without a rebalance. Its id is new at each start."""
 
     def __init__(
-        self, stream: Stream, premises: HostContext, host: str, machine: Machine, is_gone: Callable[[str], bool]
+        self, stream: Stream, context: HostContext, host: str, machine: Machine, is_gone: Callable[[str], bool]
     ) -> None:
-        self.kind, self.capabilities = premises.runtime.kind
+        self.kind, self.capabilities = context.runtime.kind
         self.positions: dict[int, int] = {}
         """The next offset that it will read, in its one partition."""
         self._machine = machine
-        self._stream, self._premises, self._id = stream, premises, host
+        self._stream, self._context, self._id = stream, context, host
         self._is_gone = is_gone
         self._is_sick = self._is_draining = False
         self._is_crowded = self._is_vacated = False
-        self._doubt = asyncio.Event()
+        self._check_wanted = asyncio.Event()
         self._places = asyncio.Semaphore(machine.capacity)
         self._footprint = asyncio.Semaphore(2 * machine.capacity)
         """A sandbox leaves its place before it is removed. This keeps a slow engine from piling such ones up."""
-        self._holdings: dict[Key, Holding] = {}
+        self._held: dict[Key, HeldSandbox] = {}
         self._closed: OrderedDict[Key, None] = OrderedDict()
         self._tasks = asyncio.TaskGroup()
-        self._spares = WarmPool(premises, machine, self._tasks)
+        self._warm_pool = WarmPool(context, machine, self._tasks)
 
     def describe(self, roles: list[str]) -> e.Heartbeat:
         machine = self._machine
@@ -89,7 +89,7 @@ class Host:
             kind=self.kind,
             capabilities=sorted(self.capabilities),
             capacity=machine.capacity,
-            free=max(0, machine.capacity - len(self._holdings)),
+            free=max(0, machine.capacity - len(self._held)),
             room=machine.room,
             **machine.settings.model_dump(include={"instance", "mode", "price"}),
         )
@@ -97,11 +97,11 @@ class Host:
     async def drain(self, timeout: float) -> None:
         """Take no more sandboxes, and give ours a while to finish. Those that do not are rebuilt elsewhere."""
         self._is_draining = True
-        self._spares.clear()
+        self._warm_pool.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self._holdings:
-                    await asyncio.wait([holding.task for holding in self._holdings.values()])
+                while self._held:
+                    await asyncio.wait([held.task for held in self._held.values()])
 
     async def find_place(self) -> tuple[int, int]:
         """The partition and offset to read from. It must be known before a heartbeat invites commands."""
@@ -109,13 +109,13 @@ class Host:
         return partition, (await self._stream.spans(HOSTS))[partition].end
 
     async def run(self, partition: int, offset: int) -> None:
-        remove_dead(self._premises.sockets)
+        remove_dead(self._context.sockets)
         self.positions[partition] = offset
         batches = self._stream.follow(HOSTS, partition, offset, self._is_ours)
         async with self._tasks, aclosing(batches):
             self._tasks.create_task(self._keep_sweeping())
-            self._tasks.create_task(self._tell_stock())
-            self._tasks.create_task(self._spares.keep_reviewing())
+            self._tasks.create_task(self._announce_images())
+            self._tasks.create_task(self._warm_pool.keep_reviewing())
             if self._machine.may_run_short:
                 self._tasks.create_task(self._watch_memory())
             async for batch in batches:
@@ -131,27 +131,27 @@ class Host:
             case e.Command():
                 self._dispatch((subject, data.sandbox), data)
             case e.Prefetch():
-                self._tasks.create_task(self._premises.runtime.prefetch(data.environment, self._premises.pack))
-            case e.Warm() if not (self._is_draining or (subject, 1) in self._holdings or (subject, 1) in self._closed):
-                self._spares.warm(subject, data)
+                self._tasks.create_task(self._context.runtime.prefetch(data.environment, self._context.pack))
+            case e.Warm() if not (self._is_draining or (subject, 1) in self._held or (subject, 1) in self._closed):
+                self._warm_pool.warm(subject, data)
             case e.Drain():
                 self._tasks.create_task(self._vacate(data.seconds))
 
     async def _vacate(self, seconds: float) -> None:
         await self.drain(seconds)
         self._is_vacated = True
-        for key in self._holdings:
+        for key in self._held:
             self._evict(key, Cause.HOST_STOPPED, "its instance is being taken back")
 
-    async def _tell_stock(self) -> None:
+    async def _announce_images(self) -> None:
         """It is repeated for a scheduler that has started since."""
         clock = asyncio.get_running_loop().time
         told: dict[str, list[str]] = {}
         when = clock()
         while True:
-            await asyncio.sleep(STOCK_INTERVAL)
-            images = {image: list(layers) for image, layers in self._premises.runtime.stock().items()}
-            if images != told or (images and clock() - when > STOCK_REPEAT):
+            await asyncio.sleep(IMAGES_INTERVAL)
+            images = {image: list(layers) for image, layers in self._context.runtime.held_images().items()}
+            if images != told or (images and clock() - when > IMAGES_REPEAT):
                 await self._stream.post(HEARTBEATS, self._id, e.HostStocked(images=images))
                 told, when = images, clock()
 
@@ -164,10 +164,10 @@ class Host:
         calm_from = clock()
         while True:
             available = self._machine.available_mb()
-            living = [key for key, holding in self._holdings.items() if holding.notice]
+            living = [key for key, held in self._held.items() if held.notice]
             if available < 2 * reserve:
-                self._spares.clear()
-            is_one_leaving = any(self._holdings[key].eviction for key in living)
+                self._warm_pool.clear()
+            is_one_leaving = any(self._held[key].eviction for key in living)
             if available < reserve and len(living) > 1 and not is_one_leaving:
                 self._evict(living[-1], Cause.HOST_CROWDED, f"its host had {available} MB of memory left")
                 calm_from = clock() + CROWDED_SECONDS
@@ -175,17 +175,17 @@ class Host:
             await asyncio.sleep(MEMORY_INTERVAL)
 
     def _evict(self, key: Key, cause: Cause, detail: str) -> None:
-        holding = self._holdings[key]
-        if holding.notice and not holding.eviction:
-            holding.eviction = e.EnvLost(sandbox=key[1], cause=cause, detail=detail)
-            holding.notice.reschedule(0)
+        held = self._held[key]
+        if held.notice and not held.eviction:
+            held.eviction = e.EnvLost(sandbox=key[1], cause=cause, detail=detail)
+            held.notice.reschedule(0)
 
     async def _keep_sweeping(self) -> None:
         """It is the engine's health check too: a host with a dead engine has the most room, and must get no work."""
         while True:
-            self._doubt.clear()
+            self._check_wanted.clear()
             try:
-                if swept := await self._premises.runtime.sweep(self._is_gone):
+                if swept := await self._context.runtime.sweep(self._is_gone):
                     log.info("removed sandboxes that had no live host", count=swept)
                 self._is_sick = False
             except SandboxLost as error:
@@ -196,7 +196,7 @@ class Host:
             if not self._is_sick:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(SWEEP_INTERVAL):
-                        await self._doubt.wait()
+                        await self._check_wanted.wait()
 
     def _is_ours(self, record: Record) -> bool:
         """A message with no key is for no host, and is read only to see whether it is junk."""
@@ -205,10 +205,10 @@ class Host:
     def _dispatch(self, key: Key, command: e.Command) -> None:
         if isinstance(command, e.Close):
             self._close(key)
-        elif key in self._holdings:
-            self._holdings[key].commands.put_nowait(command)
+        elif key in self._held:
+            self._held[key].commands.put_nowait(command)
         elif isinstance(command, e.Open) and key not in self._closed and not self._is_vacated:
-            self._holdings[key] = Holding(self._tasks.create_task(self._hold(key, command)))
+            self._held[key] = HeldSandbox(self._tasks.create_task(self._hold(key, command)))
         else:
             cause = Cause.HOST_STOPPED if self._is_vacated else Cause.SANDBOX_LOST
             loss = e.EnvLost(sandbox=command.sandbox, cause=cause, detail="the host has no such sandbox")
@@ -217,36 +217,36 @@ class Host:
     def _close(self, key: Key) -> None:
         """Remember it, so that a late `open` from a stalled worker leaves no sandbox that nobody will close."""
         self._closed[key] = None
-        self._spares.drop(key[0])
+        self._warm_pool.drop(key[0])
         if len(self._closed) > REMEMBERED_CLOSES:
             self._closed.popitem(last=False)
-        if holding := self._holdings.pop(key, None):
-            cancel_and_forget(holding.task)
+        if held := self._held.pop(key, None):
+            cancel_and_forget(held.task)
 
     async def _hold(self, key: Key, opening: e.Open) -> None:
         """A sandbox's life. It ends by cancellation, or by a fault, which is then the answer to every command."""
         rollout, number = key
         structlog.contextvars.bind_contextvars(rollout=rollout, sandbox=number)
-        holding = self._holdings[key]
+        held = self._held[key]
         try:
             async with (
-                asyncio.timeout(None) as holding.notice,
+                asyncio.timeout(None) as held.notice,
                 self._footprint,
                 AsyncExitStack() as stack,
                 self._places,
             ):
-                occupying = occupy(self._premises, opening, partial(self._spares.open, rollout))
-                tenancy, ready = await stack.enter_async_context(occupying)
-                await self._serve(rollout, tenancy, ready, _rank(opening), holding.commands)
+                opening_sandbox = open_sandbox(self._context, opening, partial(self._warm_pool.open, rollout))
+                hosted, ready = await stack.enter_async_context(opening_sandbox)
+                await self._serve(rollout, hosted, ready, _rank(opening), held.commands)
         except Exception as error:
-            loss = holding.eviction or self._loss_by(error, number)
-        holding.notice = None
+            loss = held.eviction or self._loss_by(error, number)
+        held.notice = None
         while True:
             await self._stream.post(ROLLOUTS, rollout, loss)
-            await holding.commands.get()
+            await held.commands.get()
 
     def _loss_by(self, error: Exception, sandbox: int) -> e.EnvLost:
-        self._doubt.set()
+        self._check_wanted.set()
         cause = CAUSES.get(type(error))
         log.warning("lost a sandbox", cause=str(error), exc_info=cause is None)
         return e.EnvLost(
@@ -259,7 +259,7 @@ class Host:
     async def _serve(
         self,
         rollout: str,
-        tenancy: HostedSandbox,
+        hosted: HostedSandbox,
         answer: e.Payload,
         last: tuple[int, ...],
         commands: asyncio.Queue[e.Command],
@@ -268,8 +268,13 @@ class Host:
             await self._stream.post(ROLLOUTS, rollout, answer)
             while _rank(command := await commands.get()) < last:
                 pass
-            if _rank(command) > last:
-                last, answer = _rank(command), await tenancy.perform(command)
+            if _is_new(command, last):
+                last, answer = _rank(command), await hosted.perform(command)
+
+
+def _is_new(command: e.Command, last: tuple[int, ...]) -> bool:
+    """Otherwise it repeats the last command, and gets the same answer."""
+    return _rank(command) > last
 
 
 def _rank(command: e.Command) -> tuple[int, ...]:

@@ -63,11 +63,11 @@ class HostContext:
 
 
 class HostedSandbox:
-    def __init__(self, premises: HostContext, opening: e.Open, sandbox: Sandbox) -> None:
+    def __init__(self, context: HostContext, opening: e.Open, sandbox: Sandbox) -> None:
         self.runner: programs.Runner | None = None
         self.starting_tree = ""
         """Where in the sandbox the repository's first state is recorded."""
-        self._premises, self._opening, self._sandbox = premises, opening, sandbox
+        self._context, self._opening, self._sandbox = context, opening, sandbox
         self._user = opening.environment.user
         self._graded: int | None = None
 
@@ -77,7 +77,7 @@ class HostedSandbox:
             case e.Execute():
                 return await self._execute(command)
             case e.Launch() if runner:
-                return await runner.launch(command, self._premises.pack)
+                return await runner.launch(command, self._context.pack)
             case e.Respond() if runner:
                 return await runner.respond(command)
 
@@ -94,7 +94,7 @@ class HostedSandbox:
 
     async def _execute(self, command: e.Execute) -> e.ActionExecuted:
         if command.solution:
-            await self._sandbox.upload(await self._premises.pack(command.solution), "/solution")
+            await self._sandbox.upload(await self._context.pack(command.solution), "/solution")
         outcome = await self._sandbox.run(command.command, command.timeout)
         return e.ActionExecuted(sandbox=command.sandbox, step=command.step, action=command.action, outcome=outcome)
 
@@ -104,61 +104,61 @@ class HostedSandbox:
             await self._grade(e.Grade(sandbox=command.sandbox, stage=command.stage - 1, verifier=command.previous))
         await sandbox.run_apart(CLEAR_GRADING, command.timeout, {}, ROOT)
         if stage.files:
-            await sandbox.upload(await self._premises.pack(stage.files), sandbox.workdir, replace=False)
+            await sandbox.upload(await self._context.pack(stage.files), sandbox.workdir, replace=False)
         if problem := await unreadiness(sandbox, stage.setup, stage.healthcheck, command.timeout, self._user):
             raise SandboxWrecked(f"the stage {stage.name!r} cannot start: {problem}")
         return e.StageStarted(sandbox=command.sandbox, stage=command.stage)
 
     async def _collect(self, command: e.Collect) -> Work:
-        sandbox, premises, repository = self._sandbox, self._premises, self._opening.repository
+        sandbox, context, repository = self._sandbox, self._context, self._opening.repository
         patch = artifacts = image = problem = None
         limit = self._most_work
         try:
             if repository and command.submission is not None:
-                patch = await premises.store(command.folder, ".patch", command.submission.encode(errors="replace"))
+                patch = await context.store(command.folder, ".patch", command.submission.encode(errors="replace"))
             elif repository:
                 taken = await repositories.take_patch(sandbox, repository, self.starting_tree, self._user, limit)
-                patch = await premises.store(command.folder, ".patch", taken)
+                patch = await context.store(command.folder, ".patch", taken)
             if command.artifacts:
                 taken = await take_artifacts(sandbox, command.artifacts, limit, self._user)
-                artifacts = await premises.store(command.folder, ".tar", taken)
+                artifacts = await context.store(command.folder, ".tar", taken)
         except TooLarge as error:
             problem = str(error)
 
         if command.push_as:
-            if not premises.image_repository:
+            if not context.image_repository:
                 raise BadInput("the task pushes its sandbox as an image, and this host has no image_repository")
             await sandbox.run_apart(f"rm -rf {programs.FOLDER}", programs.REPORT_SECONDS, {}, ROOT)
-            image = await sandbox.push(f"{premises.image_repository}:{command.push_as}")
+            image = await sandbox.push(f"{context.image_repository}:{command.push_as}")
         return Work(patch=patch, artifacts=artifacts, image=image, problem=problem)
 
     async def _grade(self, command: e.Grade) -> e.VerifierFinished:
-        sandbox, premises, work = self._sandbox, self._premises, command.work or Work()
+        sandbox, context, work = self._sandbox, self._context, command.work or Work()
         self._graded = command.stage
         if work.artifacts and command.verifier.environment:
-            await give_artifacts(sandbox, await premises.fetch(work.artifacts))
+            await give_artifacts(sandbox, await context.fetch(work.artifacts))
         if not command.repository:
-            finished = await grade(sandbox, command, premises.pack)
+            finished = await grade(sandbox, command, context.pack)
             if finished.reward is None and command.is_control and command.solution:
                 await self._solve(command, command.solution)  # The task's bug may be what stops the tests.
-                finished = await grade(sandbox, command, premises.pack)
+                finished = await grade(sandbox, command, context.pack)
             return finished
 
-        patch = await premises.fetch(work.patch) if work.patch else b""
-        finished, log = await grade_patch(sandbox, command, patch, premises.pack)
-        stored = await premises.store(command.folder, ".log", log) if log is not None else None
+        patch = await context.fetch(work.patch) if work.patch else b""
+        finished, log = await grade_patch(sandbox, command, patch, context.pack)
+        stored = await context.store(command.folder, ".log", log) if log is not None else None
         return finished.model_copy(update={"log": stored})
 
     async def _solve(self, command: e.Grade, solution: Solution) -> None:
         """Leave in this sandbox what the oracle would."""
         if command.workplace:
             opening = e.Open(sandbox=command.sandbox, environment=command.workplace)
-            async with occupy(self._premises, opening) as (apart, _):
+            async with open_sandbox(self._context, opening) as (apart, _):
                 await apart._solve(command.model_copy(update={"workplace": None}), solution)
                 taken = await take_artifacts(apart._sandbox, command.artifacts, apart._most_work, apart._user)
             await give_artifacts(self._sandbox, taken)
         else:
-            await self._sandbox.upload(await self._premises.pack(solution.files), "/solution")
+            await self._sandbox.upload(await self._context.pack(solution.files), "/solution")
             await self._sandbox.run(solution.command, e.SOLUTION_SECONDS)
 
     @property
@@ -181,42 +181,42 @@ def size_of(opening: e.Open) -> Size:
     return opening.environment.size + Size(memory_mb=program.memory_mb if program else 0)
 
 
-async def open_berth(stack: AsyncExitStack, premises: HostContext, opening: e.Open) -> PreparedSandbox:
+async def prepare_sandbox(stack: AsyncExitStack, context: HostContext, opening: e.Open) -> PreparedSandbox:
     """It lasts as long as the stack."""
     environment, endpoint, mounts = opening.environment, None, None
     if program := _program_of(opening):
         try:
-            endpoint = await stack.enter_async_context(serving(premises.sockets))
+            endpoint = await stack.enter_async_context(serving(context.sockets))
         except OSError as error:
-            raise KitUnavailable(f"cannot make a socket in {premises.kits.folder}: {error}") from error
-        mounts = await programs.mounts_for(program, premises.kits, endpoint.folder)
+            raise KitUnavailable(f"cannot make a socket in {context.kits.folder}: {error}") from error
+        mounts = await programs.mounts_for(program, context.kits, endpoint.folder)
         environment = environment.model_copy(update={"memory_mb": environment.memory_mb + program.memory_mb})
-    sandbox = await premises.runtime.open(environment, premises.pack, mounts)
+    sandbox = await context.runtime.open(environment, context.pack, mounts)
     stack.push_async_callback(sandbox.close)
     return PreparedSandbox(sandbox, endpoint)
 
 
 @asynccontextmanager
-async def occupy(
-    premises: HostContext,
+async def open_sandbox(
+    context: HostContext,
     opening: e.Open,
-    find_berth: Callable[[AsyncExitStack, HostContext, e.Open], Awaitable[PreparedSandbox]] = open_berth,
+    prepare: Callable[[AsyncExitStack, HostContext, e.Open], Awaitable[PreparedSandbox]] = prepare_sandbox,
 ) -> AsyncIterator[tuple[HostedSandbox, e.EnvReady]]:
     """The task's set-up is never run ahead of this, since it may read the clock or act on the world."""
     clock = asyncio.get_running_loop().time
     began, program = clock(), _program_of(opening)
     async with AsyncExitStack() as stack:
-        berth = await find_berth(stack, premises, opening)
-        sandbox = berth.sandbox
-        tenancy = HostedSandbox(premises, opening, sandbox)
-        await _make_ready(tenancy, sandbox, opening)
-        if program and berth.endpoint:
-            tenancy.runner = programs.Runner(sandbox, opening, program, berth.endpoint)
-            stack.push_async_callback(tenancy.runner.stop)
+        prepared = await prepare(stack, context, opening)
+        sandbox = prepared.sandbox
+        hosted = HostedSandbox(context, opening, sandbox)
+        await _make_ready(hosted, sandbox, opening)
+        if program and prepared.endpoint:
+            hosted.runner = programs.Runner(sandbox, opening, program, prepared.endpoint)
+            stack.push_async_callback(hosted.runner.stop)
 
-        facts = {"image": sandbox.image, "build_log": sandbox.build_log, "is_warm": berth.is_warm}
+        facts = {"image": sandbox.image, "build_log": sandbox.build_log, "is_warm": prepared.is_warm}
         facts["agent_version"] = program.kit.version if program and program.kit else None
-        yield tenancy, e.EnvReady(sandbox=opening.sandbox, seconds=round(clock() - began, 6), **facts)
+        yield hosted, e.EnvReady(sandbox=opening.sandbox, seconds=round(clock() - began, 6), **facts)
 
 
 def _program_of(opening: e.Open) -> Scaffold | None:
@@ -226,9 +226,9 @@ def _program_of(opening: e.Open) -> Scaffold | None:
     return program
 
 
-async def _make_ready(tenancy: HostedSandbox, sandbox: Sandbox, opening: e.Open) -> None:
+async def _make_ready(hosted: HostedSandbox, sandbox: Sandbox, opening: e.Open) -> None:
     wanted = opening.environment
     if problem := await unreadiness(sandbox, wanted.setup, wanted.healthcheck, wanted.build_timeout, wanted.user):
         raise ImageUnavailable(f"the task's environment did not get ready: {problem}", sandbox.build_log)
     if opening.repository:
-        tenancy.starting_tree = await repositories.prepare(sandbox, opening.repository, opening.grading, wanted.user)
+        hosted.starting_tree = await repositories.prepare(sandbox, opening.repository, opening.grading, wanted.user)

@@ -1,4 +1,4 @@
-"""Reading a queue of requests: a short way ahead of its head, or over a stretch for a sweep."""
+"""Reading a queue of requests: a short way ahead of its head, or over a range for a sweep."""
 
 import asyncio
 from collections import OrderedDict

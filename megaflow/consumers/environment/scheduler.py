@@ -47,11 +47,11 @@ class Scheduler:
         self.snapshots = Snapshots(stream, blobs)
         self.roster = roster
         self.settings = settings
-        self.stocks = ImageLocality()
+        self.locality = ImageLocality()
         self.claims: dict[int, Claim] = {}
         self.ledger = Ledger()
         """Kept up only while it has a claim."""
-        roster.on_stock = self.stocks.update
+        roster.on_images = self.locality.update
 
     async def run(self) -> None:
         await consume(self.stream.bus, topics.SCHEDULERS, SLOTS, self._lead, self.claims)
@@ -60,9 +60,9 @@ class Scheduler:
         log.info("leading")
         await self.snapshots.drop_those_past_the_end()
         self.ledger = await self.snapshots.load()
-        term = SchedulerLeader(self, claim, self.ledger)
-        with self.roster.waking(term.wake):
-            await term.run()
+        leader = SchedulerLeader(self, claim, self.ledger)
+        with self.roster.waking(leader.wake):
+            await leader.run()
 
 
 class SchedulerLeader:
@@ -78,7 +78,7 @@ class SchedulerLeader:
         self._losses = LostEvents(self._stream, scheduler.blobs, ledger, self._queues, self._announce_again)
         self._news: dict[str, None] = {}
         self._sweeping: set[int] = set()
-        self._homeless: dict[tuple[str, int], float] = {}
+        self._unplaceable: dict[tuple[str, int], float] = {}
         self._prefetcher = Prefetcher()
         self._warmer = Warmer(scheduler.settings.warm_sandboxes)
         self._has_read = asyncio.Event()
@@ -90,7 +90,7 @@ class SchedulerLeader:
             self._tasks.create_task(self._read_ledger())
             await self._read_back(self._claim.end - 1)
             await self._note_earlier_use()
-            self._news = dict.fromkeys(self._ledger.slots)  # The last leader may not have lived to tell their workers.
+            self._announce_again()  # The last leader may not have lived to tell their workers.
             self._tasks.create_task(self._look_around())
             self._tasks.create_task(self._save_snapshots())
             self._tasks.create_task(self._watch_for_losses())
@@ -109,7 +109,7 @@ class SchedulerLeader:
             await persist(blobs.put, key, json.dumps(ends).encode())
 
     def _announce_again(self) -> None:
-        self._news |= dict.fromkeys(self._ledger.slots)
+        self._news = dict.fromkeys(self._ledger.slots)
         self.wake.set()
 
     async def _watch_for_losses(self) -> None:
@@ -145,7 +145,7 @@ class SchedulerLeader:
         self._start_sweeps()
 
         entries += self._admissions()
-        entries += place(self._ledger, self._roster.present(), self._scheduler.stocks, self._warmer.hosts)
+        entries += place(self._ledger, self._roster.present(), self._scheduler.locality, self._warmer.hosts)
         offsets = await self._stream.send(letters + [self._stream.letter(SLOTS, *entry) for entry in entries])
         if entries:
             await self._read_back(offsets[-1])
@@ -221,7 +221,7 @@ class SchedulerLeader:
             for name in await self._stream.queues():
                 self._queue(name)
             self.wake.set()
-            await self._turn_away_the_homeless()
+            await self._refuse_unplaceable()
             await self._stream.send(self._prefetches() + self._warmings())
             await asyncio.sleep(TICK)
 
@@ -234,40 +234,42 @@ class SchedulerLeader:
                     yield it
 
     def _prefetches(self) -> list[OutgoingEvent]:
-        hosts, stocks = self._roster.present(), self._scheduler.stocks
+        hosts, locality = self._roster.present(), self._scheduler.locality
         return [
             self._stream.letter(HOSTS, host, command)
             for queue in self._queues
-            for host, command in self._prefetcher.choose(self._ledger, hosts, stocks, self._coming(queue))
+            for host, command in self._prefetcher.choose(self._ledger, hosts, locality, self._coming(queue))
         ]
 
     def _warmings(self) -> list[OutgoingEvent]:
         roster, ahead = self._roster, self._scheduler.settings.warm_sandboxes
         coming = (request for queue in self._queues for request in islice(self._coming(queue), ahead))
-        chosen = self._warmer.choose(self._ledger, roster.present(), self._scheduler.stocks, coming, roster.now)
+        chosen = self._warmer.choose(self._ledger, roster.present(), self._scheduler.locality, coming, roster.now)
         return [self._stream.letter(HOSTS, rollout, warm, key=host) for rollout, host, warm in chosen]
 
-    async def _turn_away_the_homeless(self) -> None:
+    async def _refuse_unplaceable(self) -> None:
         hosts = [beat for beat in self._roster.present(SILENT).values() if beat.kind or beat.shapes]
         shapes = [shape for beat in hosts for shape in beat.shapes]
         kinds = {kind for beat in hosts if (kind := beat.fleet_sandbox_kind)}  # One that stands by may not know.
-        wanted = [(rollout, slot.wanted) for rollout, slot in self._ledger.unplaced.items() if hosts and slot.wanted]
-        homeless, letters = {}, []
+        wanted = [
+            (rollout, slot.wanted) for rollout, slot in self._ledger.usage.unplaced.items() if hosts and slot.wanted
+        ]
+        unplaceable, letters = {}, []
         for rollout, sandbox in wanted:
             has_kind = not kinds or any(kind.serves(sandbox.needs, sandbox.kind) for kind in kinds)
             is_launchable = has_kind and any(map(sandbox.size.fits, shapes))
             if is_launchable or any(suits(host, sandbox) for host in hosts):
                 continue
-            since = self._homeless.get((rollout, sandbox.sandbox), self._roster.now)
+            since = self._unplaceable.get((rollout, sandbox.sandbox), self._roster.now)
             if self._roster.now - since < NO_HOST_PATIENCE:
-                homeless[rollout, sandbox.sandbox] = since
+                unplaceable[rollout, sandbox.sandbox] = since
             else:
                 nobody = "no fleet can give" if sandbox.mode == "ephemeral" else "no host that is up can open"
                 detail = f"{nobody} a {sandbox.kind or 'working'} sandbox with {sandbox.size}"
                 detail += f", of a kind that supports {' and '.join(sandbox.needs)}" if sandbox.needs else ""
                 loss = e.EnvLost(sandbox=sandbox.sandbox, cause=Cause.NO_HOST, detail=detail)
                 letters.append(self._stream.letter(ROLLOUTS, rollout, loss))
-        self._homeless = homeless
+        self._unplaceable = unplaceable
         await self._stream.send(letters)
 
     async def _save_snapshots(self) -> None:

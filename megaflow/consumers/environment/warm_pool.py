@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import structlog
 
 from megaflow.consumers.cancelling import cancel_and_forget
-from megaflow.consumers.environment.hosted_sandbox import HostContext, PreparedSandbox, open_berth, size_of
+from megaflow.consumers.environment.hosted_sandbox import HostContext, PreparedSandbox, prepare_sandbox, size_of
 from megaflow.consumers.environment.machine import Machine
 from megaflow.infra.scaffolds import scaffold
 from megaflow.schemas import events as e
@@ -27,7 +27,7 @@ class WarmSandbox:
     opening: e.Open | None = None
     """Set when its turn to open has come."""
     size: Size = field(default_factory=Size)
-    berth: PreparedSandbox | None = None
+    prepared: PreparedSandbox | None = None
     is_settled: asyncio.Event = field(default_factory=asyncio.Event)
 
     def is_for(self, wanted: e.Open) -> bool:
@@ -42,9 +42,9 @@ class WarmSandbox:
 class WarmPool:
     """Every sandbox of the host is opened through it, so that it knows what real work takes."""
 
-    def __init__(self, premises: HostContext, machine: Machine, tasks: asyncio.TaskGroup) -> None:
-        self._premises, self._machine, self._tasks = premises, machine, tasks
-        self._spares: dict[str, WarmSandbox] = {}
+    def __init__(self, context: HostContext, machine: Machine, tasks: asyncio.TaskGroup) -> None:
+        self._context, self._machine, self._tasks = context, machine, tasks
+        self._sandboxes: dict[str, WarmSandbox] = {}
         self._used = Size()
         self._real_opens = 0
         self._is_quiet = asyncio.Event()
@@ -55,31 +55,29 @@ class WarmPool:
         until = asyncio.get_running_loop().time() + hint.seconds
         if not hint.seconds:
             self.drop(rollout)
-        elif rollout in self._spares:
-            self._spares[rollout].until = until
-        elif len(self._spares) < self._machine.warm_sandboxes:
-            spare = self._spares[rollout] = WarmSandbox(until)
-            spare.task = self._tasks.create_task(self._keep(rollout, spare, hint))
+        elif rollout in self._sandboxes:
+            self._sandboxes[rollout].until = until
+        elif len(self._sandboxes) < self._machine.warm_sandboxes:
+            entry = self._sandboxes[rollout] = WarmSandbox(until)
+            entry.task = self._tasks.create_task(self._keep(rollout, entry, hint))
 
     def drop(self, rollout: str) -> None:
-        if spare := self._spares.pop(rollout, None):
-            cancel_and_forget(spare.task)
+        if entry := self._sandboxes.pop(rollout, None):
+            cancel_and_forget(entry.task)
 
     def clear(self) -> None:
-        for rollout in list(self._spares):
+        for rollout in list(self._sandboxes):
             self.drop(rollout)
 
     async def keep_reviewing(self) -> None:
         clock = asyncio.get_running_loop().time
         while True:
             await asyncio.sleep(REVIEW_INTERVAL)
-            for rollout, spare in list(self._spares.items()):
-                if spare.until <= clock() or self._machine.is_short_of_memory:
+            for rollout, entry in list(self._sandboxes.items()):
+                if entry.until <= clock() or self._machine.is_short_of_memory:
                     self.drop(rollout)
 
-    async def open(
-        self, rollout: str, stack: AsyncExitStack, premises: HostContext, opening: e.Open
-    ) -> PreparedSandbox:
+    async def open(self, rollout: str, stack: AsyncExitStack, context: HostContext, opening: e.Open) -> PreparedSandbox:
         """The rollout's warm sandbox if it has one that is right and well, and otherwise a new one."""
         size = size_of(opening)
         self._used += size
@@ -87,11 +85,11 @@ class WarmPool:
         self._real_opens += 1
         self._is_quiet.clear()
         try:
-            if spare := self._spares.pop(rollout, None):
-                stack.push_async_callback(spare.close)
+            if entry := self._sandboxes.pop(rollout, None):
+                stack.push_async_callback(entry.close)
             self._make_way(opening)
-            warm = await _adopt(spare, opening) if spare else None
-            return warm or await open_berth(stack, premises, opening)
+            warm = await _adopt(entry, opening) if entry else None
+            return warm or await prepare_sandbox(stack, context, opening)
         finally:
             self._real_opens -= 1
             if not self._real_opens:
@@ -102,58 +100,58 @@ class WarmPool:
 
     def _make_way(self, opening: e.Open) -> None:
         """A warm sandbox keeps its image from being evicted, and a pull may need that part of the disk budget."""
-        if self._spares and not self._holds_images(opening):
+        if self._sandboxes and not self._holds_images(opening):
             self.clear()
-        while self._spares and not self._has_room():
-            self.drop(next(reversed(self._spares)))
+        while self._sandboxes and not self._has_room():
+            self.drop(next(reversed(self._sandboxes)))
 
     def _holds_images(self, opening: e.Open) -> bool:
-        stock = self._premises.runtime.stock()
-        return all(image in stock for image in opening.environment.image_keys)
+        images = self._context.runtime.held_images()
+        return all(image in images for image in opening.environment.image_keys)
 
     def _has_room(self) -> bool:
         room = self._machine.room
-        return room is None or Size.sum(spare.size for spare in self._spares.values()).fits(room - self._used)
+        return room is None or Size.sum(entry.size for entry in self._sandboxes.values()).fits(room - self._used)
 
-    async def _keep(self, rollout: str, spare: WarmSandbox, hint: e.Warm) -> None:
+    async def _keep(self, rollout: str, entry: WarmSandbox, hint: e.Warm) -> None:
         """One that fails stays listed, so that it is not tried again. Its rollout meets the failure by itself."""
         try:
             async with AsyncExitStack() as stack:
-                await self._prepare(stack, rollout, spare, hint)
-                spare.is_settled.set()
+                await self._prepare(stack, rollout, entry, hint)
+                entry.is_settled.set()
                 await asyncio.Event().wait()
         except Exception as error:
             log.info("a warm sandbox failed", rollout=rollout, cause=str(error))
         finally:
-            spare.is_settled.set()
+            entry.is_settled.set()
 
-    async def _prepare(self, stack: AsyncExitStack, rollout: str, spare: WarmSandbox, hint: e.Warm) -> None:
+    async def _prepare(self, stack: AsyncExitStack, rollout: str, entry: WarmSandbox, hint: e.Warm) -> None:
         agent = hint.agent if scaffold(hint.agent, hint.program) else None
         opening = e.Open(sandbox=1, environment=hint.environment, agent=agent, program=hint.program)
         async with self._turn:
             await self._is_quiet.wait()
-            spare.size = size_of(opening)
+            entry.size = size_of(opening)
             if self._has_room() and self._holds_images(opening) and not self._machine.is_short_of_memory:
-                spare.opening = opening
-                spare.berth = await open_berth(stack, self._premises, opening)
+                entry.opening = opening
+                entry.prepared = await prepare_sandbox(stack, self._context, opening)
             else:
                 self.drop(rollout)
 
 
-async def _adopt(spare: WarmSandbox, opening: e.Open) -> PreparedSandbox | None:
+async def _adopt(entry: WarmSandbox, opening: e.Open) -> PreparedSandbox | None:
     """One that is still opening is waited for, since it is ahead of any new one."""
-    if spare.is_for(opening):
-        await spare.is_settled.wait()
-        if spare.berth and await _answers(spare.berth):
-            return replace(spare.berth, is_warm=True)
-    cancel_and_forget(spare.task)
+    if entry.is_for(opening):
+        await entry.is_settled.wait()
+        if entry.prepared and await _answers(entry.prepared):
+            return replace(entry.prepared, is_warm=True)
+    cancel_and_forget(entry.task)
     return None
 
 
-async def _answers(berth: PreparedSandbox) -> bool:
+async def _answers(prepared: PreparedSandbox) -> bool:
     try:
         async with asyncio.timeout(PROBE_SECONDS):
-            outcome = await berth.sandbox.run(":", PROBE_SECONDS)
+            outcome = await prepared.sandbox.run(":", PROBE_SECONDS)
     except (MegaFlowError, TimeoutError) as error:
         log.info("a warm sandbox did not answer", cause=str(error))
         return False

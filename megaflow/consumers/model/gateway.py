@@ -50,7 +50,7 @@ class Gateway:
         self._rates = Rates(stream)
         self.lineages = WeightHistories(stream, self._rates.hear)
         self.gateways = gateways
-        self.witness: Callable[[str | None, e.Payload], None] | None = None
+        self.on_event: Callable[[str | None, e.Payload], None] | None = None
         """Told the model with the answer or the fault of each call that belongs to no rollout."""
         self._stream = stream
         self._settings = settings
@@ -111,8 +111,8 @@ class Gateway:
         try:
             return await self._answer(call)
         except ModelError as error:
-            if self.witness and not call.rollout:
-                self.witness(call.model, e.Fault(cause=error.cause))
+            if self.on_event and not call.rollout:
+                self.on_event(call.model, e.Fault(cause=error.cause))
             raise
         finally:
             self._open -= 1
@@ -199,8 +199,8 @@ class Gateway:
             brief = {"shared": reply.tokens.shared + len(reply.tokens.prompt_ids), "prompt_ids": [], "experts": None}
             reply = reply.model_copy(update={"tokens": reply.tokens.model_copy(update=brief)})
         data = e.CallAnswered(model=call.model, reply=reply, seconds=answer.seconds + answer.stalled)
-        if self.witness:
-            self.witness(call.model, data)
+        if self.on_event:
+            self.on_event(call.model, data)
         await self._unrecorded.put(self._stream.letter(CALLS, uuid4().hex, data))
 
     async def _record(self) -> None:

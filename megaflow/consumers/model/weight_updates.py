@@ -183,7 +183,7 @@ class WeightUpdater:
             raise UpdateRefused(wrong[0].cause, str(wrong[0]))
         if up and not any(it.label for it in up):
             raise UpdateRefused("no_control", f"{up[0].url} has no control routes: start it with `megaflow engine`")
-        for replica in up:  # Two keepers of one engine would each undo the other's load, for ever.
+        for replica in up:  # Two updaters of one engine would each undo the other's load, for ever.
             if (label := replica.label) and label.deployment == self._deployment and label.model != self._model:
                 detail = f"{replica.url} takes its weights as {label.model!r}: use that name, or restart it"
                 raise UpdateRefused("no_control", detail)

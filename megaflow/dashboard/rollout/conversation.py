@@ -103,8 +103,8 @@ def _stage_of(rollout: RolloutState, steps: int, begun: int, turn: atif.Turn) ->
 def _reported_exit_codes(rollout: RolloutState) -> dict[str, str]:
     """A scaffold runs its own commands, and tells the model their exit codes."""
     codes: dict[str, str] = {}
-    for deed in rollout.deeds:
-        if isinstance(deed, ProgramSegment) and isinstance(query := deed.outcome, Query):
+    for unit in rollout.units:
+        if isinstance(unit, ProgramSegment) and isinstance(query := unit.outcome, Query):
             answered = [it.get("tool_call_id", "") for it in query.messages if it.get("role") == "tool"]
             codes |= dict(zip(answered, query.exit_codes, strict=False))
     return codes

@@ -33,17 +33,17 @@ class History:
 
     def apply(self, event: Event) -> bool:
         rollout = self.rollout
-        attempt, step, incidents = rollout.attempt, len(rollout.steps), len(rollout.incidents)
-        suspicion = rollout.suspicion
+        attempt, step, incidents = rollout.attempt, len(rollout.steps), len(rollout.recovery.incidents)
+        suspected_wreck = rollout.recovery.suspected_wreck
         if not apply(rollout, event):
             return False
 
-        if suspicion and isinstance(event.data, e.VerifierFinished):
+        if suspected_wreck and isinstance(event.data, e.VerifierFinished):
             self.control = event.data
-        troubles = [_trouble(it.data) for it in rollout.incidents[incidents:]]
+        troubles = [_trouble(it.data) for it in rollout.recovery.incidents[incidents:]]
         if rollout.attempt > attempt:
             troubles.append(f"Attempt {rollout.attempt} begins, and the steps of attempt {attempt} are dropped")
-        if rollout.suspicion not in (suspicion, None):
+        if rollout.recovery.suspected_wreck not in (suspected_wreck, None):
             troubles.append("The agent may have wrecked its sandbox or its tests, so both are tried without its work")
         self.moments += [Moment(event.time, attempt, step, text, False) for text in self._news(event.data)]
         self.moments += [Moment(event.time, attempt, step, text, True) for text in troubles]
@@ -74,9 +74,9 @@ class History:
 
     def _purpose(self) -> str:
         rollout = self.rollout
-        if rollout.is_at_grader or rollout.suspicion:
+        if rollout.is_at_grader or rollout.recovery.suspected_wreck:
             return ", for grading"
-        done = sum(deed.outcome is not None for deed in rollout.deeds)
+        done = sum(unit.outcome is not None for unit in rollout.units)
         return f", and is rebuilt by replaying {done:,} action{'s' * (done > 1)}" if done else ""
 
 

@@ -53,11 +53,11 @@ class RolloutView:
         except Exception:  # Its worker stored it in this way too.
             self.trajectory = trajectory_of(rollout, told_by="nop")
         self.messages = conversation(rollout, self.trajectory)
-        self.exit = last if isinstance(last := rollout.last_word, Exit) else None
+        self.exit = last if isinstance(last := rollout.last_message, Exit) else None
         self.verdicts = list(_verdicts(rollout, control))
         self.weights = [version(Weights(**it)) for it in self.trajectory.extra["weights"]]
 
-        builds = [rollout.opened, *(it.data for it in rollout.incidents)]
+        builds = [rollout.opened, *(it.data for it in rollout.recovery.incidents)]
         logs = [it.build_log for it in builds if isinstance(it, e.EnvReady | e.EnvLost) and it.build_log]
         wholes = {
             "error": rollout.ending.detail if isinstance(rollout.ending, e.RolloutFailed) else None,

@@ -67,19 +67,19 @@ class Market:
         offers = [Offer(instance_type=name, zone=zone, is_spot=spot) for name, spot in ways for zone in settings.zones]
         self._offers = {"persistent": offers, "ephemeral": sorted(offers, key=lambda it: settings.price_of(it) or 0)}
 
-    def choose(self, mode: Mode, size: Size, books: FleetState, now: float) -> Offer | None:
+    def choose(self, mode: Mode, size: Size, state: FleetState, now: float) -> Offer | None:
         """While instances fail to boot, the offers take turns, since the fault may lie with one of them."""
         able = [offer for offer in self._offers[mode] if size.fits(self.rooms[offer.instance_type])]
-        stocked = (offer for offer in able if not books.duds and books.short_since(offer) <= now - SHORTAGE_SECONDS)
-        rested = (offer for offer in able if books.short_since(offer) <= now - LAST_RESORT_SECONDS)
-        return next(stocked, None) or min(rested, key=books.short_since, default=None)
+        stocked = (offer for offer in able if not state.duds and state.short_since(offer) <= now - SHORTAGE_SECONDS)
+        rested = (offer for offer in able if state.short_since(offer) <= now - LAST_RESORT_SECONDS)
+        return next(stocked, None) or min(rested, key=state.short_since, default=None)
 
     def pack(
         self,
         demand: Iterable[e.EnvRequested],
         vacancies: list[PlannedVacancy],
         kind: Kind | None,
-        books: FleetState,
+        state: FleetState,
         now: float,
     ) -> list[tuple[Offer, PlannedVacancy]]:
         """Put each in the first vacancy that takes it, and return the new instances that this calls for, in order.
@@ -99,7 +99,7 @@ class Market:
 
             if index == len(vacancies):
                 if need not in offers:
-                    offers[need] = self.choose(wanted.mode, size, books, now) if is_kind(kind, wanted) else None
+                    offers[need] = self.choose(wanted.mode, size, state, now) if is_kind(kind, wanted) else None
                 if not (offer := offers[need]):
                     continue
                 vacancies.append(PlannedVacancy.of(wanted.mode, kind, self.rooms[offer.instance_type]))

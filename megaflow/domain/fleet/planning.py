@@ -1,4 +1,4 @@
-"""What the fleet should do now, worked out from the ledger, the heartbeats and the books with no I/O and no clock."""
+"""What the fleet should do now, worked out from the ledger, the heartbeats and its state, with no I/O and no clock."""
 
 import hashlib
 import math
@@ -35,7 +35,7 @@ class FleetPlan:
     hosts: list[Entry] = field(default_factory=list)
     """Drains."""
     releases: list[str] = field(default_factory=list)
-    """They are named in every plan until `FleetState.bills` for them are in the books."""
+    """They are named in every plan until `FleetState.bills` for them have been read back."""
     extensions: list[str] = field(default_factory=list)
     """The same, until `leases.extended` is."""
 
@@ -51,7 +51,7 @@ class Watch:
 
 
 class Planner:
-    """The orders to carry out are those in `books.orders`, and so only ones that were read back."""
+    """The orders to carry out are those in `state.orders`, and so only ones that were read back."""
 
     def __init__(self, settings: FleetSettings, host: HostSettings, label: str = "", kind: Kind | None = None) -> None:
         self.settings, self.label = settings, label
@@ -62,14 +62,14 @@ class Planner:
         """That of the sandboxes on our instances. Where they choose it, it is known once one has been heard."""
 
     def decide(
-        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], books: FleetState, now: float, uptime: float
+        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], state: FleetState, now: float, uptime: float
     ) -> FleetPlan:
         """`now` is Unix time. `uptime` is how long heartbeats have been listened to, outages apart."""
         if uptime < SETTLING:
             return FleetPlan()
         self.started = min(self.started, now)
-        self.watches = {it: self.watches.get(it) or Watch(uptime, uptime, uptime) for it in books.rentals}
-        return PlanningRound(self, ledger, hosts, books, now, uptime).plan()
+        self.watches = {it: self.watches.get(it) or Watch(uptime, uptime, uptime) for it in state.rentals}
+        return PlanningRound(self, ledger, hosts, state, now, uptime).plan()
 
 
 class PlanningRound:
@@ -78,12 +78,12 @@ class PlanningRound:
         planner: Planner,
         ledger: Ledger,
         hosts: Mapping[str, e.Heartbeat],
-        books: FleetState,
+        state: FleetState,
         now: float,
         uptime: float,
     ) -> None:
         self._planner, self._settings, self._watches = planner, planner.settings, planner.watches
-        self._ledger, self._hosts, self._books, self._now, self._uptime = ledger, hosts, books, now, uptime
+        self._ledger, self._hosts, self._state, self._now, self._uptime = ledger, hosts, state, now, uptime
         self._host_of = {beat.instance: host for host, beat in hosts.items() if beat.instance}
         self._plan = FleetPlan()
         self._staying: dict[str, Rental] = {}
@@ -92,10 +92,10 @@ class PlanningRound:
         self._has_new_dud = False
 
     def plan(self) -> FleetPlan:
-        for instance, rental in self._books.rentals.items():
+        for instance, rental in self._state.rentals.items():
             self._review(instance, rental)
-        new = self._planner.market.pack(self._demand(), self._supply(), self._planner.kind, self._books, self._now)
-        free = self._settings.max_instances - self._books.count
+        new = self._planner.market.pack(self._demand(), self._supply(), self._planner.kind, self._state, self._now)
+        free = self._settings.max_instances - self._state.count
         self._shrink(len(new) - free - self._leaving)
         self._shed(-free - self._leaving)
         if new and not (free or self._leaving) and (first := new[0][1].first):
@@ -112,7 +112,7 @@ class PlanningRound:
         is_dead = rental.has_failed or not self._is_alive(instance, rental)
         if instance in self._ledger.retired:
             self._leaving += 1
-            if is_dead or not self._ledger.occupied[instance] or self._now >= (rental.deadline or math.inf):
+            if is_dead or not self._ledger.usage.occupied[instance] or self._now >= (rental.deadline or math.inf):
                 self._plan.releases.append(instance)
         elif is_dead or rental.deadline or (instance in self._ledger.tenants and self._is_spent(instance)):
             self._retire(instance, is_forced=True)
@@ -145,7 +145,7 @@ class PlanningRound:
 
     def _is_spent(self, instance: str) -> bool:
         """Its one rollout has ended or moved, or waits for a sandbox that this instance cannot give."""
-        slot, beat = self._ledger.unplaced.get(self._ledger.tenants[instance]), self._beat(instance)
+        slot, beat = self._ledger.usage.unplaced.get(self._ledger.tenants[instance]), self._beat(instance)
         if not (slot and slot.wanted):
             return self._ledger.is_vacant(instance)
         if beat is None:
@@ -166,7 +166,7 @@ class PlanningRound:
     def _demand(self) -> Iterator[e.EnvRequested]:
         """A rollout that has an ephemeral instance will get its next sandbox there."""
         ledger = self._ledger
-        if warned := {instance for instance, rental in self._books.rentals.items() if rental.deadline}:
+        if warned := {instance for instance, rental in self._state.rentals.items() if rental.deadline}:
             yield from (slot.wanted for slot in ledger.slots.values() if slot.wanted and slot.instance in warned)
         housed = {rollout for instance, rollout in ledger.tenants.items() if instance in self._staying}
         yield from (wanted for rollout, _, wanted in waiting(ledger) if rollout not in housed)
@@ -185,18 +185,18 @@ class PlanningRound:
         rented = sorted(self._vacancies, key=lambda it: (it not in self._host_of, self._vacancies[it].memory_mb))
         ordered = [
             PlannedVacancy.of(order.mode, kind, rooms.get(order.offer.instance_type, NOTHING))
-            for order in self._books.orders.values()
+            for order in self._state.orders.values()
             for _ in range(order.amount)
         ]
         return [*fixed, *(self._vacancies[instance] for instance in rented), *ordered]
 
     def _is_expected(self, instance: str, rental: Rental) -> bool:
         is_just_quiet = self._uptime - self._watches[instance].heard <= GRACE
-        return not rental.has_joined or (is_just_quiet and not self._ledger.occupied[instance])
+        return not rental.has_joined or (is_just_quiet and not self._ledger.usage.occupied[instance])
 
     def _free_on(self, host: str) -> PlannedVacancy:
         beat = self._hosts[host]
-        places = beat.capacity - self._ledger.load[host] if beat.state == "up" else 0
+        places = beat.capacity - self._ledger.usage.load[host] if beat.state == "up" else 0
         vacancy = PlannedVacancy.of(beat.mode, beat.sandbox_kind, beat.room or BOUNDLESS, places)
         vacancy.deduct(self._ledger.used_on(host))
         return vacancy
@@ -206,7 +206,7 @@ class PlanningRound:
         idle = []
         for instance in self._staying:
             vacancy = self._vacancies.get(instance)
-            if self._ledger.occupied[instance] or instance in self._ledger.tenants or (vacancy and vacancy.first):
+            if self._ledger.usage.occupied[instance] or instance in self._ledger.tenants or (vacancy and vacancy.first):
                 self._watches[instance].needed = self._uptime
             else:
                 idle.append(instance)
@@ -226,7 +226,9 @@ class PlanningRound:
     def _shed(self, excess: int) -> None:
         """Above a maximum that was lowered, the least busy are left to empty. Ephemeral ones end by themselves."""
         if excess > 0:
-            shared = sorted(self._staying.keys() - self._ledger.tenants, key=lambda it: (self._ledger.occupied[it], it))
+            shared = sorted(
+                self._staying.keys() - self._ledger.tenants, key=lambda it: (self._ledger.usage.occupied[it], it)
+            )
             for instance in shared[: max(0, excess - (len(self._staying) - len(shared)))]:
                 self._retire(instance, is_forced=True)
 
@@ -236,23 +238,23 @@ class PlanningRound:
     def _make_way(self, wanted: e.EnvRequested) -> None:
         """Busy instances are refilled for ever, so one is left to empty for a sandbox that none of them could hold."""
         rooms = self._planner.market.rooms
-        ours: list[Rental | e.LaunchOrdered] = [*self._staying.values(), *self._books.orders.values()]
+        ours: list[Rental | e.LaunchOrdered] = [*self._staying.values(), *self._state.orders.values()]
         for it in ours:
             is_able = it.mode == wanted.mode and wanted.size.fits(rooms.get(it.offer.instance_type, NOTHING))
             if is_able or it.mode == "ephemeral":
                 return
-        if busy := [instance for instance in self._staying if self._ledger.occupied[instance]]:
-            self._retire(min(busy, key=self._ledger.occupied.__getitem__), is_forced=True)
+        if busy := [instance for instance in self._staying if self._ledger.usage.occupied[instance]]:
+            self._retire(min(busy, key=self._ledger.usage.occupied.__getitem__), is_forced=True)
 
     def _order(self, new: list[tuple[Offer, Mode]], free: int) -> None:
-        books, now = self._books, self._now
+        state, now = self._state, self._now
         free = min(free, self._allowance())
-        coming = sum(order.amount for order in books.orders.values() if order.mode == "persistent")
+        coming = sum(order.amount for order in state.orders.values() if order.mode == "persistent")
         cold = self._settings.warm_instances - self._persistent() - coming - sum(it[1] == "persistent" for it in new)
-        if cold > 0 and (offer := self._planner.market.choose("persistent", NOTHING, books, now)):
+        if cold > 0 and (offer := self._planner.market.choose("persistent", NOTHING, state, now)):
             new += [(offer, "persistent")] * min(cold, free)
 
-        after = books.last_token
+        after = state.last_token
         for (offer, mode), amount in Counter(new[: max(free, 0)]).items():
             for done in range(0, amount, MAX_AMOUNT):
                 order = self._next_order(after, offer, mode, min(MAX_AMOUNT, amount - done))
@@ -260,13 +262,13 @@ class PlanningRound:
 
     def _allowance(self) -> int:
         """After duds, one instance at a time is tried. A new leader skips the pause: its settings may be mended."""
-        books = self._books
-        if self._has_new_dud or (books.refused is not None and self._now < books.refused + REFUSAL_PAUSE):
+        state = self._state
+        if self._has_new_dud or (state.refused is not None and self._now < state.refused + REFUSAL_PAUSE):
             return 0
-        if not books.duds:
+        if not state.duds:
             return self._settings.max_instances
-        is_trying = books.orders or not all(rental.has_joined for rental in self._staying.values())
-        is_pausing = self._planner.started <= books.judged and self._now < books.judged + books.dud_pause
+        is_trying = state.orders or not all(rental.has_joined for rental in self._staying.values())
+        is_pausing = self._planner.started <= state.judged and self._now < state.judged + state.dud_pause
         return 0 if is_trying or is_pausing else 1
 
     def _next_order(self, after: str, offer: Offer, mode: Mode, amount: int) -> e.LaunchOrdered:
@@ -282,14 +284,14 @@ class PlanningRound:
         lease, released = self._settings.lease_seconds, set(self._plan.releases)
         left = {
             instance: (rental.release_at or 0) - self._now
-            for instance, rental in self._books.rentals.items()
+            for instance, rental in self._state.rentals.items()
             if instance not in released
         }
         if min(left.values(), default=lease) < lease / 2:
             self._plan.extensions = sorted((it for it in left if left[it] < 0.6 * lease), key=left.__getitem__)
 
     def _forget(self) -> None:
-        books = self._books
-        for instance in sorted({*self._ledger.retired, *self._ledger.tenants} - books.rentals.keys()):
-            if instance not in self._host_of and (instance in books.ended or not books.orders):
+        state = self._state
+        for instance in sorted({*self._ledger.retired, *self._ledger.tenants} - state.rentals.keys()):
+            if instance not in self._host_of and (instance in state.ended or not state.orders):
                 self._plan.slots.append((instance, e.InstanceForgotten()))

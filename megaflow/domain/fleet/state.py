@@ -1,4 +1,4 @@
-"""The fleet's books: what is ordered and what is rented, as a pure fold of the `instances` topic."""
+"""The fleet's state: what is ordered and what is rented, as a pure fold of the `instances` topic."""
 
 import math
 from collections.abc import Container, Iterable, Iterator
@@ -25,7 +25,7 @@ class Rental(BaseModel):
     mode: Mode
     created: float
     known: float
-    """When it entered the books."""
+    """When the fleet learnt of it."""
     release_at: float | None
     state: str = "pending"
     is_adopted: bool = False
@@ -131,7 +131,7 @@ class FleetState(BaseModel):
                 yield instance, e.InstanceBilled(**terms, ended=ended, price=settings.price_of(rental.offer))
 
     def corrections(self, listed: Iterable[Instance], heard: Container[str | None], asked: float) -> Iterator[Entry]:
-        """What the books lack, by a list that was asked for at that time. A heartbeat outweighs a gap in the list."""
+        """What this state lacks, by a list that was asked for at that time. A heartbeat outweighs a gap in the list."""
         found = {instance.id: instance for instance in listed}
         for it in found.values():
             if rental := self.rentals.get(it.id):

@@ -25,7 +25,7 @@ def wanting(rollout: RolloutState, scaffold_memory_mb: int) -> e.EnvRequested:
     """What the scheduler has to know of the sandbox, to find it a host."""
     wanted = sandbox_request(rollout.request, rollout.environment, rollout.sandbox.number)
     size = wanted.size + Size(memory_mb=scaffold_memory_mb if _is_for_the_agent(rollout) else 0)
-    return wanted.model_copy(update={"size": size, "is_crowded_out": Cause.HOST_CROWDED in rollout.losses})
+    return wanted.model_copy(update={"size": size, "is_crowded_out": Cause.HOST_CROWDED in rollout.recovery.losses})
 
 
 def opening(rollout: RolloutState) -> Timed:
@@ -53,32 +53,32 @@ def opening_for_agent(rollout: RolloutState) -> e.Open:
     )
 
 
-def doing(rollout: RolloutState, deed: WorkUnit) -> Timed:
+def doing(rollout: RolloutState, unit: WorkUnit) -> Timed:
     request, number = rollout.request, rollout.sandbox.number
-    task = request.task.at_stage(deed.stage)
-    if isinstance(deed, Action):
-        solution = task.solution.files if task.solution and deed.request.with_solution else None
-        fields = deed.request.model_dump(include={"step", "action", "command", "timeout"})
-        return e.Execute(sandbox=number, stage=deed.stage, solution=solution, **fields), deed.request.timeout
+    task = request.task.at_stage(unit.stage)
+    if isinstance(unit, Action):
+        solution = task.solution.files if task.solution and unit.request.with_solution else None
+        fields = unit.request.model_dump(include={"step", "action", "command", "timeout"})
+        return e.Execute(sandbox=number, stage=unit.stage, solution=solution, **fields), unit.request.timeout
 
-    place = {"sandbox": number, "stage": deed.stage}
-    if isinstance(deed, StageTransition):
-        previous, timeout = request.task.at_stage(deed.stage - 1).verifier, task.environment.build_timeout
-        advance = e.Advance(**place, previous=previous, next=task.stages[deed.stage - 1], timeout=timeout)
+    place = {"sandbox": number, "stage": unit.stage}
+    if isinstance(unit, StageTransition):
+        previous, timeout = request.task.at_stage(unit.stage - 1).verifier, task.environment.build_timeout
+        advance = e.Advance(**place, previous=previous, next=task.stages[unit.stage - 1], timeout=timeout)
         return advance, previous.timeout + 2 * timeout
-    if deed.is_first:
-        asked = {"attempt": rollout.attempt, "step": deed.step, "model": request.model}
-        asked["is_last_stage"] = deed.stage == len(request.task.stages)
-        return e.Launch(**place, **asked, instruction=task.instruction, timeout=deed.timeout), deed.timeout
+    if unit.is_first:
+        asked = {"attempt": rollout.attempt, "step": unit.step, "model": request.model}
+        asked["is_last_stage"] = unit.stage == len(request.task.stages)
+        return e.Launch(**place, **asked, instruction=task.instruction, timeout=unit.timeout), unit.timeout
 
-    reply = rollout.steps[deed.step - 2].reply
+    reply = rollout.steps[unit.step - 2].reply
     told = reply and reply.model_copy(update={"tokens": None, "sampling": None})
-    return e.Respond(**place, step=deed.step - 1, reply=told, timeout=deed.timeout), deed.timeout
+    return e.Respond(**place, step=unit.step - 1, reply=told, timeout=unit.timeout), unit.timeout
 
 
 def collecting(rollout: RolloutState) -> Timed:
     """Scores compare with published ones only if a scaffold's own patch is the one that is graded."""
-    request, last = rollout.request, rollout.last_word
+    request, last = rollout.request, rollout.last_message
     command = e.Collect(
         sandbox=rollout.sandbox.number,
         stage=len(rollout.stages) - 1,
@@ -91,7 +91,7 @@ def collecting(rollout: RolloutState) -> Timed:
 
 
 def grading(rollout: RolloutState) -> Timed:
-    request, is_control = rollout.stage.request, bool(rollout.suspicion)
+    request, is_control = rollout.stage.request, bool(rollout.recovery.suspected_wreck)
     task, suite = request.task, request.task.verifier.suite
     is_hardened = bool(task.repository) and request.grading == "hardened"
     is_solved_apart = is_control and task.solution and task.verifier.environment and not task.repository
@@ -115,5 +115,5 @@ def grading(rollout: RolloutState) -> Timed:
 
 
 def _is_for_the_agent(rollout: RolloutState) -> bool:
-    """Otherwise its sandbox only grades: the agent's work, or nothing, to test a suspicion."""
-    return not (rollout.is_at_grader or rollout.suspicion)
+    """Otherwise its sandbox only grades: the agent's work, or nothing, as a control for a suspected wreck."""
+    return not (rollout.is_at_grader or rollout.recovery.suspected_wreck)

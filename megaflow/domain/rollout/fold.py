@@ -13,6 +13,7 @@ from megaflow.domain.rollout.state import (
     NO_SLOT,
     Incident,
     ProgramSegment,
+    RecoveryState,
     RolloutState,
     SandboxState,
     StageState,
@@ -70,16 +71,16 @@ def start(event: Event) -> RolloutState | None:
 def begin_from(rollout: RolloutState, past: list[PastStep]) -> None:
     """The sandbox has run none of these steps' actions, so it replays them as it would in a rebuild."""
     rollout.steps = [revive(step, number) for number, step in enumerate(past, 1)]
-    rollout.stages, rollout.deeds, rollout.clock = [StageState(rollout.request)], [], 0
+    rollout.stages, rollout.units, rollout.clock = [StageState(rollout.request)], [], 0
     for number, step in enumerate(rollout.steps, 1):
         if step.query:
-            rollout.deeds.append(ProgramSegment(0, number, PROGRAM_SILENCE, number == 1, step.query))
+            rollout.units.append(ProgramSegment(0, number, PROGRAM_SILENCE, number == 1, step.query))
             rollout.clock += step.query.seconds
-        rollout.deeds += step.actions.values()
+        rollout.units += step.actions.values()
         rollout.clock += step.seconds + sum(it.outcome.seconds for it in step.actions.values() if it.outcome)
-    rollout.cost = sum(step.reply.usage.cost or 0 for step in past if step.reply)
-    rollout.call_ids = {call.id for step in past if step.reply for call in step.reply.tool_calls}
-    rollout.asked, rollout.losses = 0, []
+    rollout.calls.cost = sum(step.reply.usage.cost or 0 for step in past if step.reply)
+    rollout.calls.call_ids = {call.id for step in past if step.reply for call in step.reply.tool_calls}
+    rollout.calls.asked, rollout.recovery.losses = 0, []
     rollout.work = rollout.request.origin.work if rollout.request.origin else None
     _let_program_run(rollout)
 
@@ -88,10 +89,14 @@ def apply(rollout: RolloutState, event: Event) -> bool:
     """Fold one event in, and say whether it counted."""
     sandbox, is_live = rollout.sandbox, not rollout.ending
     if is_live and isinstance(event.data, e.ModelResponded):  # An answer that comes too late was paid for too.
-        rollout.paid[event.id] = event.data.reply.usage.cost
-    if isinstance(event.data, e.RolloutFailed) and event.data.cause == Cause.VERIFIER_BROKEN and rollout.suspicion:
+        rollout.calls.paid[event.id] = event.data.reply.usage.cost
+    if (
+        isinstance(event.data, e.RolloutFailed)
+        and event.data.cause == Cause.VERIFIER_BROKEN
+        and rollout.recovery.suspected_wreck
+    ):
         # A stored rollout may have failed with no control run, and kept its own sandbox until then.
-        sandbox = sandbox if sandbox.host else rollout.abandoned[-1]
+        sandbox = sandbox if sandbox.host else rollout.recovery.abandoned[-1]
     counted = _apply(rollout, event)
     if is_live and counted:
         sandbox.until = event.time
@@ -124,17 +129,17 @@ def _apply(rollout: RolloutState, event: Event) -> bool:
 def _apply_to_agent(rollout: RolloutState, data: e.Payload, time: str) -> bool:
     next_step = len(rollout.steps) + 1
     match _next_move(rollout), data:
-        case AskModel(), e.ModelRequested(step=step) if step == next_step > rollout.asked:
-            rollout.asked = step
+        case AskModel(), e.ModelRequested(step=step) if step == next_step > rollout.calls.asked:
+            rollout.calls.asked = step
         case AskModel(), e.ModelResponded(step=step, reply=reply, seconds=seconds) if step == next_step:
-            query = last if isinstance(last := rollout.last_word, Query) else None
+            query = last if isinstance(last := rollout.last_message, Query) else None
             if query:
-                reply = with_new_ids(reply, rollout.call_ids, step)
-                rollout.call_ids.update(call.id for call in reply.tool_calls)
+                reply = with_new_ids(reply, rollout.calls.call_ids, step)
+                rollout.calls.call_ids.update(call.id for call in reply.tool_calls)
             slim(reply, reply.usage, *reply.tool_calls)
             rollout.steps.append(Step(time, reply, seconds, query=query))
             rollout.clock += seconds
-            rollout.cost += reply.usage.cost or 0
+            rollout.calls.cost += reply.usage.cost or 0
             _let_program_run(rollout)
         case AskModel(), e.ModelFailed(step=step, cause=StopReason.CONTEXT_OVERFLOW, detail=detail) if (
             step == next_step
@@ -152,7 +157,7 @@ def _apply_to_agent(rollout: RolloutState, data: e.Payload, time: str) -> bool:
                 rollout.steps.append(Step(time))
             slim(request)
             action = rollout.steps[-1].actions[act.action] = Action(request, stage=len(rollout.stages) - 1)
-            rollout.deeds.append(action)
+            rollout.units.append(action)
         case _:
             return False
     return True
@@ -160,7 +165,7 @@ def _apply_to_agent(rollout: RolloutState, data: e.Payload, time: str) -> bool:
 
 def _apply_to_sandbox(rollout: RolloutState, data: e.Payload, time: str) -> bool:
     sandbox = rollout.sandbox
-    match data, rollout.next_deed:
+    match data, rollout.next_unit:
         case e.EnvPlaced() as placed, _ if sandbox.host is None:
             sandbox.host, sandbox.instance, sandbox.price = placed.host, placed.instance, placed.price
             sandbox.since = time
@@ -170,16 +175,16 @@ def _apply_to_sandbox(rollout: RolloutState, data: e.Payload, time: str) -> bool
             _lose(rollout, loss, time)
         case e.ActionExecuted() as done, Action() as action if _answers(action, done):
             _record_action(rollout, action, done, time)
-        case e.ModelRequested() | e.ProgramExited() as done, ProgramSegment() as stretch if _ends(stretch, done):
-            _record_stretch(rollout, stretch, done, time)
-        case e.StageStarted() as started, StageTransition() as passage if started.stage == passage.stage:
-            if _count_as_done(rollout, passage, 0):
-                passage.outcome = started
+        case e.ModelRequested() | e.ProgramExited() as done, ProgramSegment() as segment if _ends(segment, done):
+            _record_segment(rollout, segment, done, time)
+        case e.StageStarted() as started, StageTransition() as transition if started.stage == transition.stage:
+            if _count_as_done(rollout, transition, 0):
+                transition.outcome = started
                 _let_program_run(rollout)
         case e.WorkCollected(work=work), None if _is_to_collect(rollout) and isinstance(_next_move(rollout), Stop):
-            rollout.work, rollout.losses = work, []
+            rollout.work, rollout.recovery.losses = work, []
             if rollout.is_at_grader:
-                rollout.wrecked = False
+                rollout.recovery.wrecked = False
                 _replace_sandbox(rollout)
         case e.VerifierFinished(stage=stage) as finished, None if stage == len(rollout.stages) - 1:
             if _is_to_collect(rollout) or not isinstance(stop := _next_move(rollout), Stop):
@@ -190,13 +195,13 @@ def _apply_to_sandbox(rollout: RolloutState, data: e.Payload, time: str) -> bool
     return True
 
 
-def _count_as_done(rollout: RolloutState, deed: WorkUnit, seconds: float) -> bool:
+def _count_as_done(rollout: RolloutState, unit: WorkUnit, seconds: float) -> bool:
     """Say whether that was for the first time, and not in a rebuild."""
     rollout.sandbox.done += 1
-    if deed.outcome is None:
+    if unit.outcome is None:
         rollout.clock += seconds
-        rollout.losses, rollout.wrecked = [], False
-    return deed.outcome is None
+        rollout.recovery.losses, rollout.recovery.wrecked = [], False
+    return unit.outcome is None
 
 
 def _answers(action: Action, done: e.ActionExecuted) -> bool:
@@ -209,32 +214,32 @@ def _record_action(rollout: RolloutState, action: Action, executed: e.ActionExec
         slim(outcome)
         action.outcome = outcome
     elif action.outcome and not outcome.is_like(action.outcome):
-        rollout.incidents.append(Incident(time, executed))
+        rollout.recovery.incidents.append(Incident(time, executed))
         if action.outcome.exit_code != outcome.exit_code:
             _diverge(rollout)
 
 
-def _ends(stretch: ProgramSegment, done: e.ModelRequested | e.ProgramExited) -> bool:
-    return (done.stage, done.step) == (stretch.stage, stretch.step)
+def _ends(segment: ProgramSegment, done: e.ModelRequested | e.ProgramExited) -> bool:
+    return (done.stage, done.step) == (segment.stage, segment.step)
 
 
-def _record_stretch(
-    rollout: RolloutState, stretch: ProgramSegment, done: e.ModelRequested | e.ProgramExited, time: str
+def _record_segment(
+    rollout: RolloutState, segment: ProgramSegment, done: e.ModelRequested | e.ProgramExited, time: str
 ) -> None:
     outcome = done.exit if isinstance(done, e.ProgramExited) else done.query
     assert outcome
-    if _count_as_done(rollout, stretch, outcome.seconds):
-        stretch.outcome, rollout.asked = outcome, stretch.step
+    if _count_as_done(rollout, segment, outcome.seconds):
+        segment.outcome, rollout.calls.asked = outcome, segment.step
         if isinstance(outcome, Exit) and outcome.crash and outcome.stop_reason == StopReason.FINISHED:
             _fail(rollout, Cause.AGENT_CRASHED, outcome.crash[:2000])
-    elif stretch.outcome and outcome.shape != stretch.outcome.shape:
-        rollout.incidents.append(Incident(time, done))
+    elif segment.outcome and outcome.shape != segment.outcome.shape:
+        rollout.recovery.incidents.append(Incident(time, done))
         _diverge(rollout)
 
 
 def _diverge(rollout: RolloutState) -> None:
-    if rollout.wrecked:  # A new attempt here would let an agent erase a bad episode.
-        _suspect(rollout, StopReason.SANDBOX_WRECKED)
+    if rollout.recovery.wrecked:  # A new attempt here would let an agent erase a bad episode.
+        _start_control_run(rollout, StopReason.SANDBOX_WRECKED)
     elif rollout.attempt == MAX_ATTEMPTS:
         _fail(
             rollout,
@@ -249,29 +254,29 @@ def _diverge(rollout: RolloutState) -> None:
 
 
 def _lose(rollout: RolloutState, loss: e.EnvLost, time: str) -> None:
-    rollout.incidents.append(Incident(time, loss))
-    rollout.losses.append(loss.cause)
-    agent_was_inside = rollout.sandbox.ready and not rollout.suspicion
+    rollout.recovery.incidents.append(Incident(time, loss))
+    rollout.recovery.losses.append(loss.cause)
+    agent_was_inside = rollout.sandbox.ready and not rollout.recovery.suspected_wreck
     is_wreck = loss.cause == Cause.SANDBOX_UNUSABLE and agent_was_inside and rollout.is_touched
-    if is_wreck and rollout.wrecked:
-        _suspect(rollout, StopReason.SANDBOX_WRECKED)
+    if is_wreck and rollout.recovery.wrecked:
+        _start_control_run(rollout, StopReason.SANDBOX_WRECKED)
         return
 
     if is_wreck:
-        rollout.wrecked = True
-    elif rollout.losses.count(loss.cause) >= TRIES.get(loss.cause, OTHER_TRIES):
+        rollout.recovery.wrecked = True
+    elif rollout.recovery.losses.count(loss.cause) >= TRIES.get(loss.cause, OTHER_TRIES):
         _fail(rollout, loss.cause, loss.detail)
     _replace_sandbox(rollout)
 
 
 def _judge(rollout: RolloutState, finished: e.VerifierFinished, reason: str) -> None:
     task, stages = rollout.request.task, rollout.stages
-    doubted = rollout.stage.verifier
-    if rollout.suspicion and finished.reward is not None and doubted and doubted.withheld is not None:
-        finished = doubted.model_copy(update={"reward": doubted.withheld, "withheld": None, "problem": None})
-        reason, rollout.suspicion = stop_reason(rollout), None
+    earlier = rollout.stage.verifier
+    if rollout.recovery.suspected_wreck and finished.reward is not None and earlier and earlier.withheld is not None:
+        finished = earlier.model_copy(update={"reward": earlier.withheld, "withheld": None, "problem": None})
+        reason, rollout.recovery.suspected_wreck = stop_reason(rollout), None
         _replace_sandbox(rollout)  # A later stage needs the agent's own.
-    if not rollout.suspicion:
+    if not rollout.recovery.suspected_wreck:
         rollout.stage.verifier = finished
     solution = rollout.stage.request.task.solution
     if finished.wants_network and not rollout.tests_want_network:
@@ -279,18 +284,22 @@ def _judge(rollout: RolloutState, finished: e.VerifierFinished, reason: str) -> 
         _replace_sandbox(rollout)
     elif finished.cause:
         _fail(rollout, finished.cause, finished.problem or "")
-    elif finished.reward is None and (rollout.suspicion or not (rollout.is_touched or solution)):
+    elif finished.reward is None and (rollout.recovery.suspected_wreck or not (rollout.is_touched or solution)):
         where = "with the reference solution" if solution else "on an untouched sandbox"
         _fail(rollout, Cause.VERIFIER_BROKEN, f"{where}, {finished.problem}")
     elif finished.reward is None:
-        _suspect(rollout, StopReason.TESTS_WRECKED)
-    elif len(stages) <= len(task.stages) and not rollout.suspicion and _may_go_on(rollout.stage, finished):
+        _start_control_run(rollout, StopReason.TESTS_WRECKED)
+    elif (
+        len(stages) <= len(task.stages) and not rollout.recovery.suspected_wreck and _may_go_on(rollout.stage, finished)
+    ):
         request = rollout.request.model_copy(update={"task": task.at_stage(len(stages))})
-        rollout.deeds.append(StageTransition(len(stages)))
+        rollout.units.append(StageTransition(len(stages)))
         stages.append(StageState(request, len(rollout.steps), rollout.clock))
     else:
         rewards = [(stage.verifier and stage.verifier.reward) or 0 for stage in stages]
-        if rollout.suspicion:  # The stages that a wreck skips count as 0, or a wreck would lock in a good mean.
+        if (
+            rollout.recovery.suspected_wreck
+        ):  # The stages that a wreck skips count as 0, or a wreck would lock in a good mean.
             rewards[-1:] = [0] * (len(task.stages) + 2 - len(stages))
         reward = rewards[-1] if task.reward_of == "final" else sum(it / len(rewards) for it in rewards)
         rollout.verdict = e.RolloutGraded(reward=reward, stop_reason=reason)
@@ -304,23 +313,27 @@ def _may_go_on(stage: StageState, finished: e.VerifierFinished) -> bool:
 
 def _is_to_collect(rollout: RolloutState) -> bool:
     task = rollout.request.task
-    return task.hands_back and len(rollout.stages) > len(task.stages) and not (rollout.work or rollout.suspicion)
+    return (
+        task.hands_back
+        and len(rollout.stages) > len(task.stages)
+        and not (rollout.work or rollout.recovery.suspected_wreck)
+    )
 
 
 def _let_program_run(rollout: RolloutState) -> None:
     if rollout.is_program and (left := _time_left(rollout)) > 0:
         timeout = left if rollout.stage.request.task.agent_timeout else PROGRAM_SILENCE
         is_first = len(rollout.steps) == rollout.stage.first_step
-        rollout.deeds.append(ProgramSegment(len(rollout.stages) - 1, len(rollout.steps) + 1, timeout, is_first))
+        rollout.units.append(ProgramSegment(len(rollout.stages) - 1, len(rollout.steps) + 1, timeout, is_first))
 
 
-def _suspect(rollout: RolloutState, reason: StopReason) -> None:
-    rollout.suspicion, rollout.losses = reason, []
+def _start_control_run(rollout: RolloutState, reason: StopReason) -> None:
+    rollout.recovery.suspected_wreck, rollout.recovery.losses = reason, []
     _replace_sandbox(rollout)
 
 
 def _replace_sandbox(rollout: RolloutState) -> None:
-    rollout.abandoned.append(rollout.sandbox)
+    rollout.recovery.abandoned.append(rollout.sandbox)
     rollout.sandbox = SandboxState(rollout.sandbox.number + 1)
 
 
@@ -330,16 +343,16 @@ def _fail(rollout: RolloutState, cause: str, detail: str) -> None:
 
 def stop_reason(rollout: RolloutState) -> str:
     """Why an agent that is done stopped, whatever its grading came to suspect."""
-    move = _next_move(replace(rollout, suspicion=None))
+    move = _next_move(replace(rollout, recovery=RecoveryState()))
     return move.reason if isinstance(move, Stop) else StopReason.SANDBOX_WRECKED
 
 
 def _next_move(rollout: RolloutState) -> Move | None:
     """What the agent does next, within its limits. None while it waits for its sandbox."""
     request = rollout.request
-    if rollout.suspicion:
-        return Stop(rollout.suspicion)
-    if rollout.deeds and rollout.deeds[-1].outcome is None and not rollout.is_at_grader:
+    if rollout.recovery.suspected_wreck:
+        return Stop(rollout.recovery.suspected_wreck)
+    if rollout.units and rollout.units[-1].outcome is None and not rollout.is_at_grader:
         return None
     if request.origin and request.origin.stop_reason:
         return Stop(request.origin.stop_reason)
@@ -353,14 +366,14 @@ def _next_move(rollout: RolloutState) -> Move | None:
         return Stop(StopReason.TIMEOUT)
     if isinstance(move, AskModel) and len(rollout.steps) >= request.max_steps:
         return Stop(StopReason.MAX_STEPS)
-    if isinstance(move, AskModel) and request.max_cost and rollout.cost >= request.max_cost:
+    if isinstance(move, AskModel) and request.max_cost and rollout.calls.cost >= request.max_cost:
         return Stop(StopReason.MAX_COST)
     return move
 
 
 def _wanted_move(rollout: RolloutState) -> Move:
     if rollout.is_program:
-        last = rollout.last_word
+        last = rollout.last_message
         return Stop(last.stop_reason) if isinstance(last, Exit) else AskModel()
 
     request, before = rollout.stage.request, rollout.stage.first_step
@@ -400,32 +413,32 @@ def decide(
     `scaffold_memory_mb` is added to the size of a sandbox that is requested for the agent.
     """
     if rollout.ending:
-        return RolloutPlan(_closes([*rollout.abandoned, rollout.sandbox]), finish=True)
+        return RolloutPlan(_closes([*rollout.recovery.abandoned, rollout.sandbox]), finish=True)
 
     resend = max(FIRST_RESEND, 2 * waited)
     if rollout.verdict:
         return RolloutPlan([Send(ROLLOUTS, rollout.verdict)], deadline=resend)
 
     move = _next_move(rollout)
-    sends, deadline = _tend_sandbox(rollout, move, waited, host_absence, scaffold_memory_mb)
-    sends += _closes(rollout.abandoned)
+    sends, deadline = _plan_sandbox(rollout, move, waited, host_absence, scaffold_memory_mb)
+    sends += _closes(rollout.recovery.abandoned)
 
     ask = None
-    has_begun = rollout.sandbox.ready or rollout.steps or rollout.asked
+    has_begun = rollout.sandbox.ready or rollout.steps or rollout.calls.asked
     if has_begun and isinstance(move, AskModel):
         ask = e.ModelRequested(attempt=rollout.attempt, step=len(rollout.steps) + 1)
-        sends += [Send(ROLLOUTS, ask)] if rollout.asked < ask.step else []
+        sends += [Send(ROLLOUTS, ask)] if rollout.calls.asked < ask.step else []
     elif has_begun and isinstance(move, Act):
         sends.append(Send(ROLLOUTS, _request_action(rollout, move)))
     return RolloutPlan(sends, ask, deadline=min(deadline, resend))
 
 
-def _tend_sandbox(
+def _plan_sandbox(
     rollout: RolloutState, move: Move | None, waited: float, absence: Cause | None, scaffold_memory_mb: int
 ) -> tuple[list[Send], float]:
     sandbox = rollout.sandbox
     if sandbox.host is None:
-        backoff = _backoff(rollout.losses)
+        backoff = _backoff(rollout.recovery.losses)
         if waited < backoff:
             return [], backoff
         return [Send(SLOTS, commands.wanting(rollout, scaffold_memory_mb))], float("inf")
@@ -442,8 +455,8 @@ def _next_command(rollout: RolloutState, move: Move | None) -> tuple[e.Command |
     """What the host is to do, and how long that may take."""
     if not rollout.sandbox.ready:
         return commands.opening(rollout)
-    if deed := rollout.next_deed:
-        command, seconds = commands.doing(rollout, deed)
+    if unit := rollout.next_unit:
+        command, seconds = commands.doing(rollout, unit)
     elif not isinstance(move, Stop):
         return None, float("inf")
     elif _is_to_collect(rollout):

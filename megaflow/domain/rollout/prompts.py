@@ -21,7 +21,7 @@ class StepPrompt(NamedTuple):
     """How many of its messages those are."""
 
 
-def question(rollout: RolloutState) -> StepPrompt:
+def next_prompt(rollout: RolloutState) -> StepPrompt:
     asked = _of_agent(rollout)
     own = (step.reply for step in rollout.steps if step.reply and step.model in (None, rollout.request.model))
     if signed := [reply for reply in own if reply.has_provider_fields]:
@@ -48,8 +48,8 @@ def _with_provider_fields(prompt: Prompt, replies: list[Reply]) -> Prompt:
 
 
 def _of_agent(rollout: RolloutState) -> StepPrompt:
-    if isinstance(query := rollout.last_word, Query):
-        return program_question(rollout.steps, query, rollout.request.token_in)
+    if isinstance(query := rollout.last_message, Query):
+        return program_prompt(rollout.steps, query, rollout.request.token_in)
 
     stage = rollout.stage
     prompt = agents.AGENTS[stage.request.agent].prompt(stage.request, rollout.steps[stage.first_step :])
@@ -59,7 +59,7 @@ def _of_agent(rollout: RolloutState) -> StepPrompt:
     return StepPrompt(prompt)
 
 
-def program_question(steps: Sequence[Step], query: Query, token_in: bool) -> StepPrompt:
+def program_prompt(steps: Sequence[Step], query: Query, token_in: bool) -> StepPrompt:
     asked = _of_program(steps, query)
     return asked._replace(prompt=_as_text(asked.prompt)) if token_in else asked
 

@@ -14,7 +14,7 @@ def spent_by(rollout: RolloutState) -> Spent:
             by_instance[sandbox.instance].append(sandbox)
     whole = _stay(_placed(rollout))
     return Spent(
-        token_cost=total(rollout.paid.values()),
+        token_cost=total(rollout.calls.paid.values()),
         sandbox_seconds=whole.seconds,
         sandbox_cost=whole.cost,
         instances={instance: _stay(sandboxes) for instance, sandboxes in by_instance.items()},
@@ -23,12 +23,12 @@ def spent_by(rollout: RolloutState) -> Spent:
 
 def charge(rollout: RolloutState) -> float:
     """What its slot owes its queue: all that has a price, and nothing if an earlier slot has answered for it."""
-    costs = [*rollout.paid.values(), *map(_cost, _placed(rollout))]
+    costs = [*rollout.calls.paid.values(), *map(_cost, _placed(rollout))]
     return 0 if rollout.is_readmitted else max(0, round(sum(filter(None, costs)), 9))
 
 
 def _placed(rollout: RolloutState) -> list[SandboxState]:
-    return [sandbox for sandbox in [*rollout.abandoned, rollout.sandbox] if sandbox.host]
+    return [sandbox for sandbox in [*rollout.recovery.abandoned, rollout.sandbox] if sandbox.host]
 
 
 def _stay(sandboxes: list[SandboxState]) -> Stay:

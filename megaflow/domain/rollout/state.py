@@ -1,4 +1,4 @@
-"""A rollout's state. `rollout` says how events change it."""
+"""A rollout's state. `fold` says how events change it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,7 +44,7 @@ class SandboxState:
     host: str | None = None
     ready: bool = False
     done: int = 0
-    """How many of the rollout's deeds it has done. While that is not all of them, it is being rebuilt."""
+    """How many of the rollout's units of work it has done. While that is not all of them, it is being rebuilt."""
     instance: str | None = None
     price: float | None = None
     since: str = ""
@@ -53,7 +53,7 @@ class SandboxState:
 
 
 class Incident(NamedTuple):
-    """Something that befell the rollout, for its trajectory."""
+    """A lost sandbox, or a replay that differed, for the trajectory."""
 
     time: str
     data: e.EnvLost | e.ActionExecuted | e.ModelRequested | e.ProgramExited
@@ -75,6 +75,34 @@ class StageState:
 
 
 @dataclass(slots=True)
+class ModelCalls:
+    """What the rollout has asked of its model, and what that cost."""
+
+    asked: int = 0
+    """The last step for which the log shows that the model was asked."""
+    cost: float = 0
+    """Of the replies in `steps`, which is what `max_cost` limits."""
+    paid: dict[str, float | None] = field(default_factory=dict)
+    """The cost of each answer that a model gave it, used or not, by the id of its event."""
+    call_ids: set[str] = field(default_factory=set)
+    """The ids that a program has been given for the tool calls in `steps`."""
+
+
+@dataclass(slots=True)
+class RecoveryState:
+    """The sandboxes that it has left, and what is being done about their faults."""
+
+    abandoned: list[SandboxState] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)
+    """The causes of the sandboxes lost since the last new unit of work."""
+    wrecked: bool = False
+    """The last sandbox became unusable, and the rebuild will show whether the agent's actions did that."""
+    suspected_wreck: StopReason | None = None
+    """What the agent seems to have wrecked. An untouched sandbox is being graded, to see if the fault is ours."""
+    incidents: list[Incident] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class RolloutState:
     request: Request
     started: str
@@ -86,30 +114,16 @@ class RolloutState:
     stages: list[StageState] = field(default_factory=list)
     """Those that have begun."""
     steps: list[Step] = field(default_factory=list)
-    deeds: list[WorkUnit] = field(default_factory=list)
+    units: list[WorkUnit] = field(default_factory=list)
     clock: float = 0
     """The time that the agent's own model calls and actions took. Queues, back-offs and rebuilds are not in it."""
-    cost: float = 0
-    """Of the replies in `steps`, which is what `max_cost` limits."""
-    paid: dict[str, float | None] = field(default_factory=dict)
-    """The cost of each answer that a model gave it, used or not, by the id of its event."""
-    call_ids: set[str] = field(default_factory=set)
-    """The ids that a program has been given for the tool calls in `steps`."""
-    asked: int = 0
-    """The last step for which the log shows that the model was asked."""
+    calls: ModelCalls = field(default_factory=ModelCalls)
     work: Work | None = None
     sandbox: SandboxState = field(default_factory=lambda: SandboxState(1))
-    abandoned: list[SandboxState] = field(default_factory=list)
     opened: e.EnvReady | None = None
     """What its first sandbox reported."""
-    losses: list[str] = field(default_factory=list)
-    """The causes of the sandboxes lost since the last new deed."""
-    wrecked: bool = False
-    """The last sandbox became unusable, and the rebuild will show whether the agent's actions did that."""
-    suspicion: StopReason | None = None
-    """What the agent seems to have wrecked. An untouched sandbox is being graded, to see if the fault is ours."""
+    recovery: RecoveryState = field(default_factory=RecoveryState)
     tests_want_network: bool = False
-    incidents: list[Incident] = field(default_factory=list)
     verdict: Ending | None = None
     """The ending that the events so far call for."""
     ending: Ending | None = None
@@ -131,7 +145,7 @@ class RolloutState:
     @property
     def is_at_grader(self) -> bool:
         """Whether its sandbox is the fresh one that grades its work."""
-        return bool((self.work or self.suspicion) and self.request.task.grader)
+        return bool((self.work or self.recovery.suspected_wreck) and self.request.task.grader)
 
     @property
     def environment(self) -> Environment:
@@ -142,29 +156,29 @@ class RolloutState:
         return task.grader.model_copy(update={"network": True}) if is_online else task.grader
 
     @property
-    def next_deed(self) -> WorkUnit | None:
+    def next_unit(self) -> WorkUnit | None:
         """What the sandbox has yet to do, for the first time or again."""
-        deeds = [] if self.is_at_grader else self.deeds
-        if self.suspicion:
-            deeds = [deed for deed in deeds if isinstance(deed, StageTransition)]
-        return deeds[self.sandbox.done] if self.sandbox.done < len(deeds) else None
+        units = [] if self.is_at_grader else self.units
+        if self.recovery.suspected_wreck:
+            units = [unit for unit in units if isinstance(unit, StageTransition)]
+        return units[self.sandbox.done] if self.sandbox.done < len(units) else None
 
     @property
     def is_touched(self) -> bool:
         """Whether the agent has had a chance to change anything."""
         has_acted = any(
-            isinstance(it, Action) or (isinstance(it, ProgramSegment) and not it.is_first) for it in self.deeds
+            isinstance(it, Action) or (isinstance(it, ProgramSegment) and not it.is_first) for it in self.units
         )
         return has_acted or bool(self.request.origin and self.request.origin.work)
 
     def has_submitted(self, stop_reason: str) -> bool:
-        last, origin = self.last_word, self.request.origin
+        last, origin = self.last_message, self.request.origin
         if origin and origin.stop_reason:
             return origin.submitted
         return last.submitted if isinstance(last, Exit) else stop_reason == StopReason.FINISHED
 
     @property
-    def last_word(self) -> Query | Exit | None:
+    def last_message(self) -> Query | Exit | None:
         """A program's exit, or its call that has no answer."""
-        last = self.deeds[-1] if self.deeds else None
+        last = self.units[-1] if self.units else None
         return last.outcome if isinstance(last, ProgramSegment) and last.step > len(self.steps) else None

@@ -72,8 +72,8 @@ def trajectory_of(rollout: RolloutState, told_by: str | None = None) -> atif.Tra
             ],
             "environment": rollout.opened and rollout.opened.model_dump(include={"image", "build_log"}),
             "work": rollout.work and rollout.work.model_dump(),
-            "exit": last.model_dump() if isinstance(last := rollout.last_word, Exit) else None,
-            "incidents": [_incident(incident) for incident in rollout.incidents],
+            "exit": last.model_dump() if isinstance(last := rollout.last_message, Exit) else None,
+            "incidents": [_incident(incident) for incident in rollout.recovery.incidents],
             **({"overflow": rollout.stage.overflow} if rollout.stage.overflow else {}),
             **({"refusal": rollout.stage.refusal} if rollout.stage.refusal else {}),
         },
@@ -120,7 +120,7 @@ def _sampled(rollout: RolloutState) -> dict[str, Any]:
 
 def _cost(rollout: RolloutState) -> float | None:
     is_priced = any(step.reply and step.reply.usage.cost is not None for step in rollout.steps)
-    return round(rollout.cost, 9) if is_priced else None
+    return round(rollout.calls.cost, 9) if is_priced else None
 
 
 def _turn(number: int, step: Step, exchanges: list[Exchange], is_copied: bool) -> atif.Turn:

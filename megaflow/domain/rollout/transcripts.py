@@ -69,9 +69,9 @@ def of_program(rollout: RolloutState) -> Transcript:
 
 def _calls(rollout: RolloutState) -> Iterator[tuple[Query, Step | None]]:
     """A call that a limit left unanswered still holds the last observations."""
-    for deed in rollout.deeds:
-        if isinstance(deed, ProgramSegment) and isinstance(query := deed.outcome, Query):
-            step = rollout.steps[deed.step - 1] if deed.step <= len(rollout.steps) else None
+    for unit in rollout.units:
+        if isinstance(unit, ProgramSegment) and isinstance(query := unit.outcome, Query):
+            step = rollout.steps[unit.step - 1] if unit.step <= len(rollout.steps) else None
             yield query, step if step and step.query is query else None
 
 

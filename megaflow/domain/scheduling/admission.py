@@ -20,7 +20,9 @@ class Backlog(NamedTuple):
 def admit(ledger: Ledger, backlogs: Iterable[Backlog], pause_after: int, total: int | None = None) -> list[Entry]:
     """Each free slot of the total goes to the queue that holds fewest, or else was served longest ago."""
     admission = Admission(ledger, pause_after, ledger.total_limit(total))
-    turns = [(ledger.held[it.queue], ledger.served.get(it.queue, -1), it.queue, admission.of(it)) for it in backlogs]
+    turns = [
+        (ledger.usage.held[it.queue], ledger.served.get(it.queue, -1), it.queue, admission.of(it)) for it in backlogs
+    ]
     heapq.heapify(turns)
     while turns:
         held, _, queue, slots = heapq.heappop(turns)
@@ -39,7 +41,7 @@ class Admission:
         """Propose one slot at a time, and yield its number. Pause a run that an outage would only burn."""
         ledger, queue = self._ledger, backlog.queue
         limit = ledger.limit(queue, backlog.limit)
-        room, skipped = limit - ledger.held[queue], None
+        room, skipped = limit - ledger.usage.held[queue], None
         head = {"queue": queue, "position": ledger.position(queue), "resumptions": ledger.resumptions}
         for offset, request in backlog.waiting:
             if not request or not ledger.needs_slot(queue, offset, request.run, request.rollout_id):

@@ -17,7 +17,7 @@ class ImageLocality:
         self._images: dict[str, Mapping[str, Sequence[str]]] = {}
         self._holders: dict[str, set[str]] = {}
         self._layers: dict[str, frozenset[str]] = {}
-        self._kin: dict[str, dict[str, None]] = {}
+        self._families: dict[str, dict[str, None]] = {}
 
     def update(self, host: str, images: Mapping[str, Sequence[str]]) -> None:
         """`images` is all that it holds, so a host that has gone is told with none."""
@@ -32,14 +32,14 @@ class ImageLocality:
             self._layers[host] = frozenset(layer for layers in images.values() for layer in layers)
         for image in images:
             self._holders.setdefault(image, set()).add(host)
-            self._kin.setdefault(family_of(image), {})[image] = None
+            self._families.setdefault(family_of(image), {})[image] = None
 
     def holders(self, image: str) -> Collection[str]:
         return self._holders.get(image, ())
 
     def nearest(self, image: str, among: Collection[str]) -> list[str]:
         """Those with the most of its layers. One that nobody holds is taken to be like the latest of its family."""
-        like = image if image in self._holders else next(reversed(self._kin.get(family_of(image), {})), None)
+        like = image if image in self._holders else next(reversed(self._families.get(family_of(image), {})), None)
         if like is None:
             return []
         layers = self._images[min(self._holders[like])][like]
@@ -48,7 +48,7 @@ class ImageLocality:
         return [host for host, count in shared.items() if count == most > 0]
 
     def _leave_family(self, image: str) -> None:
-        kin = self._kin[family_of(image)]
-        del kin[image]
-        if not kin:
-            del self._kin[family_of(image)]
+        family = self._families[family_of(image)]
+        del family[image]
+        if not family:
+            del self._families[family_of(image)]

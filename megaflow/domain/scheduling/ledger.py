@@ -7,6 +7,7 @@ believe they lead can neither pass the limit nor the order.
 import math
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -84,6 +85,40 @@ class Spending(BaseModel):
         self.mean += (cost - self.mean) / min(self.rollouts, RECENT_ROLLOUTS)
 
 
+@dataclass
+class SlotUsage:
+    """Counts that follow from the ledger's slots, so a snapshot leaves them out."""
+
+    held: Counter[str] = field(default_factory=Counter)
+    """Slots by queue."""
+    load: Counter[str] = field(default_factory=Counter)
+    """Sandboxes by host."""
+    occupied: Counter[str] = field(default_factory=Counter)
+    """Sandboxes by instance."""
+    used: dict[str, Size] = field(default_factory=dict)
+    """The sum of its sandboxes' sizes, by host."""
+    users: dict[str, Counter[str]] = field(default_factory=dict)
+    """For each image, its sandboxes by host."""
+    unplaced: dict[str, Slot] = field(default_factory=dict)
+    """The slots that want a sandbox and have no host for it, by rollout."""
+
+    def tally(self, slot: Slot, change: int) -> None:
+        """Count the slot's sandbox in, with +1, or out, with -1."""
+        host, wanted = slot.host, slot.wanted
+        if not (host and wanted):
+            return
+        used = self.used.get(host, NOTHING)
+        self.used[host] = used + wanted.size if change > 0 else used - wanted.size
+        if not _add(self.load, host, change):
+            del self.used[host]
+        if slot.instance:
+            _add(self.occupied, slot.instance, change)
+        for image in wanted.images:
+            _add(self.users.setdefault(image, Counter()), host, change)
+            if not self.users[image]:
+                del self.users[image]
+
+
 class Ledger(BaseModel):
     offset: int = 0
     """The next offset of `slots` to fold."""
@@ -106,33 +141,22 @@ class Ledger(BaseModel):
     tenants: dict[str, str] = {}
     """The one rollout of each ephemeral instance that has had one."""
 
-    held: Counter[str] = Field(default_factory=Counter, exclude=True)
-    """Slots by queue."""
-    load: Counter[str] = Field(default_factory=Counter, exclude=True)
-    """Sandboxes by host."""
-    occupied: Counter[str] = Field(default_factory=Counter, exclude=True)
-    """Sandboxes by instance."""
-    used: dict[str, Size] = Field(default={}, exclude=True)
-    """The sum of its sandboxes' sizes, by host."""
-    users: dict[str, Counter[str]] = Field(default={}, exclude=True)
-    """For each image, its sandboxes by host."""
-    unplaced: dict[str, Slot] = Field(default={}, exclude=True)
-    """The slots that want a sandbox and have no host for it, by rollout."""
+    usage: SlotUsage = Field(default_factory=SlotUsage, exclude=True)
 
     def model_post_init(self, context: Any) -> None:
-        self.held = Counter(slot.queue for slot in self.slots.values())
+        self.usage.held = Counter(slot.queue for slot in self.slots.values())
         for slot in self.slots.values():
-            self._tally(slot, +1)
-        self.unplaced = {rollout: slot for rollout, slot in self.slots.items() if slot.wanted and not slot.host}
+            self.usage.tally(slot, +1)
+        self.usage.unplaced = {rollout: slot for rollout, slot in self.slots.items() if slot.wanted and not slot.host}
 
     def position(self, queue: str) -> int:
         return self.positions.get(queue, 0)
 
     def used_on(self, host: str) -> Size:
-        return self.used.get(host, NOTHING)
+        return self.usage.used.get(host, NOTHING)
 
     def hosts_using(self, image: str) -> Collection[str]:
-        return self.users.get(image, ())
+        return self.usage.users.get(image, ())
 
     def limit(self, queue: str, setting: int) -> int:
         """With a quota on spending, no more run at once than what is left would pay for, going by recent rollouts."""
@@ -156,7 +180,7 @@ class Ledger(BaseModel):
     def is_vacant(self, instance: str) -> bool:
         """An ephemeral one waits for its rollout's next sandbox, unless that has gone elsewhere."""
         tenant = self.slots.get(self.tenants.get(instance, ""))
-        return not self.occupied[instance] and not (tenant and tenant.host is None)
+        return not self.usage.occupied[instance] and not (tenant and tenant.host is None)
 
     def apply(self, event: Event, offset: int) -> list[str]:
         """Fold one event in, and return the rollouts whose workers must now be told something."""
@@ -205,7 +229,7 @@ class Ledger(BaseModel):
         return (
             taken.number == self.number
             and self._may_move(taken)
-            and self.held[taken.queue] < min(taken.limit, self.limit(taken.queue, taken.limit))
+            and self.usage.held[taken.queue] < min(taken.limit, self.limit(taken.queue, taken.limit))
             and (total is None or len(self.slots) < total)
             and self.needs_slot(taken.queue, taken.offset, taken.run, rollout)
         )
@@ -221,13 +245,13 @@ class Ledger(BaseModel):
         )
         self.served[taken.queue] = taken.number
         self.number += 1
-        self.held[taken.queue] += 1
+        self.usage.held[taken.queue] += 1
         self._move_head(taken.queue, taken.offset + 1)
 
     def _free(self, rollout: str, slot: Slot) -> None:
         self._unplace(slot)
-        self.unplaced.pop(rollout, None)
-        self.held[slot.queue] -= 1
+        self.usage.unplaced.pop(rollout, None)
+        self.usage.held[slot.queue] -= 1
         del self.slots[rollout]
 
     def _count(self, slot: Slot, freed: e.SlotFreed) -> None:
@@ -259,7 +283,7 @@ class Ledger(BaseModel):
             return [rollout] if slot.host else []
         self._unplace(slot)
         slot.wanted = wanted
-        self.unplaced[rollout] = slot
+        self.usage.unplaced[rollout] = slot
         return []
 
     def _may_place(self, rollout: str, slot: Slot, placed: e.EnvPlaced) -> bool:
@@ -269,28 +293,14 @@ class Ledger(BaseModel):
 
     def _place(self, rollout: str, slot: Slot, placed: e.EnvPlaced) -> None:
         slot.host, slot.instance, slot.price = placed.host, placed.instance, placed.price
-        self._tally(slot, +1)
-        del self.unplaced[rollout]
+        self.usage.tally(slot, +1)
+        del self.usage.unplaced[rollout]
         if placed.instance and slot.wanted and slot.wanted.mode == "ephemeral":
             self.tenants[placed.instance] = rollout
 
     def _unplace(self, slot: Slot) -> None:
-        self._tally(slot, -1)
+        self.usage.tally(slot, -1)
         slot.last_host, slot.host, slot.instance = slot.host or slot.last_host, None, None
-
-    def _tally(self, slot: Slot, change: int) -> None:
-        host, wanted = slot.host, slot.wanted
-        if not (host and wanted):
-            return
-        self.used[host] = self.used_on(host) + wanted.size if change > 0 else self.used_on(host) - wanted.size
-        if not _add(self.load, host, change):
-            del self.used[host]
-        if slot.instance:
-            _add(self.occupied, slot.instance, change)
-        for image in wanted.images:
-            _add(self.users.setdefault(image, Counter()), host, change)
-            if not self.users[image]:
-                del self.users[image]
 
     def _set_quota(self, quota: e.QuotaSet) -> None:
         if quota.queue is None:

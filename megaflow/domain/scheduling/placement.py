@@ -48,13 +48,15 @@ def suits(host: e.Heartbeat, wanted: e.EnvRequested) -> bool:
 
 def waiting(ledger: Ledger) -> list[tuple[str, Slot, e.EnvRequested]]:
     """By admission. That puts rebuilds and graders first, except those of rollouts that overtook a large one."""
-    found = [(rollout, slot, slot.wanted) for rollout, slot in ledger.unplaced.items() if slot.wanted]
+    found = [(rollout, slot, slot.wanted) for rollout, slot in ledger.usage.unplaced.items() if slot.wanted]
     return sorted(found, key=lambda it: it[1].number)
 
 
 def vacancies(ledger: Ledger, hosts: Mapping[str, e.Heartbeat]) -> dict[str, Vacancy]:
     return {
-        host: Vacancy(host, beat, beat.capacity - ledger.load[host], beat.room and beat.room - ledger.used_on(host))
+        host: Vacancy(
+            host, beat, beat.capacity - ledger.usage.load[host], beat.room and beat.room - ledger.used_on(host)
+        )
         for host, beat in hosts.items()
         if beat.kind and beat.state == "up" and beat.instance not in ledger.retired
     }
@@ -63,21 +65,21 @@ def vacancies(ledger: Ledger, hosts: Mapping[str, e.Heartbeat]) -> dict[str, Vac
 def place(
     ledger: Ledger,
     hosts: Mapping[str, e.Heartbeat],
-    stocks: ImageLocality | None = None,
+    locality: ImageLocality | None = None,
     warm: Mapping[str, str] | None = None,
 ) -> list[Entry]:
     """`warm` names the host that was asked to open a rollout's first sandbox ahead."""
-    if not (ledger.unplaced and hosts):
+    if not (ledger.usage.unplaced and hosts):
         return []
-    board = HostTable(ledger, hosts, stocks or ImageLocality(), warm or {})
+    table = HostTable(ledger, hosts, locality or ImageLocality(), warm or {})
     entries: list[Entry] = []
     for rollout, slot, wanted in waiting(ledger):
-        if vacancy := board.choose(rollout, slot, wanted):
+        if vacancy := table.choose(rollout, slot, wanted):
             beat = vacancy.beat
             price = None if beat.price is None else beat.price * _share(wanted, beat)
             placed = e.EnvPlaced(sandbox=wanted.sandbox, host=vacancy.host, instance=beat.instance, price=price)
             entries.append((rollout, placed))
-            board.take(vacancy, wanted)
+            table.take(vacancy, wanted)
     return entries
 
 
@@ -91,9 +93,9 @@ class HostTable:
     """The hosts' room during one round of placing, in which it only shrinks."""
 
     def __init__(
-        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: ImageLocality, warm: Mapping[str, str]
+        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], locality: ImageLocality, warm: Mapping[str, str]
     ) -> None:
-        self._ledger, self._stocks, self._warm = ledger, stocks, warm
+        self._ledger, self._locality, self._warm = ledger, locality, warm
         self._all = vacancies(ledger, hosts)
         shared = (it for it in self._all.values() if it.beat.instance not in ledger.tenants)
         self._shared = sorted(shared, key=Vacancy.preference)
@@ -139,9 +141,9 @@ class HostTable:
         if not images:
             return []
         image = images[0]
-        holders = {*self._stocks.holders(image), *self._ledger.hosts_using(image), *self._arriving[image]}
+        holders = {*self._locality.holders(image), *self._ledger.hosts_using(image), *self._arriving[image]}
         found = [fitting[host] for host in sorted(holders) if host in fitting]
-        return found or [fitting[host] for host in self._stocks.nearest(image, fitting)]
+        return found or [fitting[host] for host in self._locality.nearest(image, fitting)]
 
     def _hold_one(self, wanted: e.EnvRequested) -> None:
         """Later, smaller sandboxes would take each bit of room as it came free, so they leave one host alone."""

@@ -23,12 +23,12 @@ class Prefetcher:
         self._asked: OrderedDict[str, str] = OrderedDict()
 
     def choose(
-        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], stocks: ImageLocality, waiting: Iterable[Request]
+        self, ledger: Ledger, hosts: Mapping[str, e.Heartbeat], locality: ImageLocality, waiting: Iterable[Request]
     ) -> list[tuple[str, e.Prefetch]]:
         """One host for each of the next images that no host has."""
         chosen = []
         for image, request in _next_images(waiting):
-            if self._asked.get(image) in hosts or stocks.holders(image) or ledger.hosts_using(image):
+            if self._asked.get(image) in hosts or locality.holders(image) or ledger.hosts_using(image):
                 continue
             environment = request.task.environment
             wanted = sandbox_request(request, environment)
@@ -39,7 +39,7 @@ class Prefetcher:
             ]
             if able:
                 recent = Counter(islice(reversed(self._asked.values()), len(able)))
-                host = min(stocks.nearest(image, able) or able, key=lambda it: (recent[it], ledger.load[it]))
+                host = min(locality.nearest(image, able) or able, key=lambda it: (recent[it], ledger.usage.load[it]))
                 chosen.append((host, e.Prefetch(environment=environment)))
                 self._asked[image] = host
                 if len(self._asked) > REMEMBERED:

@@ -46,7 +46,7 @@ class Warmer:
         self,
         ledger: Ledger,
         hosts: Mapping[str, e.Heartbeat],
-        stocks: ImageLocality,
+        locality: ImageLocality,
         coming: Iterable[Request],
         now: float,
     ) -> list[Warming]:
@@ -54,7 +54,7 @@ class Warmer:
         requests = {request.rollout_id: request for request in coming if _may_be_warmed(request)}
         warmings = self._withdraw(ledger, hosts, requests)
         if new := [request for rollout, request in requests.items() if rollout not in self._hints]:
-            self._assign(new, list(vacancies(ledger, hosts).values()), ledger, stocks)
+            self._assign(new, list(vacancies(ledger, hosts).values()), ledger, locality)
         self.hosts = {rollout: hint.host for rollout, hint in self._hints.items()}
         for hint in self._hints.values():
             if now - hint.told >= RENEW_SECONDS:
@@ -74,7 +74,7 @@ class Warmer:
                 warmings += [] if slot and slot.host == hint.host else [hint.warming(0)]
         return warmings
 
-    def _assign(self, requests: list[Request], able: list[Vacancy], ledger: Ledger, stocks: ImageLocality) -> None:
+    def _assign(self, requests: list[Request], able: list[Vacancy], ledger: Ledger, locality: ImageLocality) -> None:
         for request in requests:
             wanted = sandbox_request(request, request.task.environment)
             suited = [it for it in able if suits(it.beat, wanted)]
@@ -83,7 +83,7 @@ class Warmer:
                 for it in suited
                 if self._has_room(it, wanted.size, is_only=len(suited) == 1)
                 and not it.is_idle_instance
-                and all(it.host in stocks.holders(key) or it.host in ledger.hosts_using(key) for key in wanted.images)
+                and all(it.host in locality.holders(key) or it.host in ledger.hosts_using(key) for key in wanted.images)
             ]
             if found:
                 self._hints[request.rollout_id] = Hint(min(found, key=Vacancy.preference).host, request)

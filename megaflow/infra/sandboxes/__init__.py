@@ -134,7 +134,7 @@ class Runtime(Protocol):
     async def prefetch(self, environment: Environment, pack: Pack) -> None:
         """Get its images ahead of need, behind any that a sandbox waits for. A failure is left for `open` to meet."""
 
-    def stock(self) -> Mapping[str, Sequence[str]]:
+    def held_images(self) -> Mapping[str, Sequence[str]]:
         """The images that it is known to hold, by `Environment.image_keys`, each with short ids of its layers."""
 
     async def sweep(self, is_gone: Callable[[str], bool]) -> int:

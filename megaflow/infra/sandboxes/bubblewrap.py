@@ -142,8 +142,8 @@ class Namespaces(Pipes):
             if self._cgroup.has_run_out_of_memory:
                 return SandboxWrecked("the sandbox is unusable: its memory is full")
             return SandboxLost("the sandbox was killed from outside")
-        if ended and self._last_words.startswith(b"bwrap: ") and status == 1:
-            symptom = self._last_words.decode(errors="replace").partition("\n")[0]
+        if ended and self._last_output.startswith(b"bwrap: ") and status == 1:
+            symptom = self._last_output.decode(errors="replace").partition("\n")[0]
         return SandboxWrecked(f"the sandbox is unusable: {symptom}")
 
     async def remove(self) -> None:

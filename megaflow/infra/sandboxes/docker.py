@@ -93,7 +93,7 @@ class DockerRuntime:
             log.warning("this Docker engine cannot enforce some limits", missing=missing)
         self.version = f"Docker {info['ServerVersion']}"
         self._cpus = info["NCPU"] if info.get("CpuCfsQuota") else 0
-        dock = FetchContext(
+        context = FetchContext(
             self._api,
             await asyncio.to_thread(ImageCache, info, self._settings.disk_budget_mb),
             Transfers(self._api, self._logins),
@@ -103,15 +103,15 @@ class DockerRuntime:
             build_repository=self._settings.build_repository,
             open_blobs=self._open_blobs,
         )
-        self._images = Images(dock, self._mirrors)
+        self._images = Images(context, self._mirrors)
         labels = {HELPER_LABEL: self._labels[DEPLOYMENT_LABEL], HOST_LABEL: self._labels[HOST_LABEL]}
         helper = Helper(self._api, self._helper_image, labels)
         disk = Disk(disk_of(info), shows_growth=info["Driver"] == "overlay2")
         self._disk_reader = asyncio.create_task(disk.keep_reading())
         self._engine = DockerContext(self._images, helper, info["Architecture"], info["NCPU"], disk, self._sandboxes)
-        self._no_network = self._why_no_network(has_bridge=dock.has_bridge)
+        self._no_network = self._why_no_network(has_bridge=context.has_bridge)
         # With no bridge the default network is loopback alone, and a container starts on it in half the time.
-        self._is_default_safe = not (self._no_network and dock.has_bridge)
+        self._is_default_safe = not (self._no_network and context.has_bridge)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -202,7 +202,7 @@ class DockerRuntime:
         finally:
             self._prefetches -= 1
 
-    def stock(self) -> dict[str, list[str]]:
+    def held_images(self) -> dict[str, list[str]]:
         return self._images.stock
 
     async def sweep(self, is_gone: Callable[[str], bool]) -> int:

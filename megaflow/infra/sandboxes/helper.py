@@ -91,17 +91,17 @@ class Helper:
         return own | {"OpenStdin": True, "StdinOnce": True, "StopSignal": "SIGKILL", "HostConfig": _HOST_CONFIG}
 
     async def _listen(self, container: AttachedContainer) -> None:
-        unread, last_words = b"", b""
+        unread, last_output = b"", b""
         with suppress(OSError, EOFError):
             async for channel, data in container.read():
                 if channel is OutputChannel.CONTROL:
-                    last_words = data[-300:]
+                    last_output = data[-300:]
                     continue
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     self._settle(*json.loads(line))
         for number in self._due:
-            self._settle(number, None, f"it ended {last_words.decode(errors='replace')}".strip())
+            self._settle(number, None, f"it ended {last_output.decode(errors='replace')}".strip())
 
     def _settle(self, number: int, result: object, error: str | None) -> None:
         if (reply := self._due.get(number)) and not reply.done():

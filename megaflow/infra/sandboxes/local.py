@@ -133,7 +133,7 @@ class LocalRuntime:
     async def prefetch(self, environment: Environment, pack: Pack) -> None:
         pass
 
-    def stock(self) -> dict[str, list[str]]:
+    def held_images(self) -> dict[str, list[str]]:
         return {}
 
     async def sweep(self, is_gone: Callable[[str], bool]) -> int:

@@ -26,7 +26,7 @@ class Pipes:
         self._unsent = bytearray()
         self._readable = asyncio.Event()
         self._ended = asyncio.Event()
-        self._last_words = b""
+        self._last_output = b""
 
     def write(self, data: bytes) -> None:
         if not self._input.closed:
@@ -57,7 +57,7 @@ class Pipes:
                 for channel, pipe in list(pipes.items()):
                     data = pipe.read(2**16)
                     if data:
-                        self._last_words = data[-300:] if channel is OutputChannel.CONTROL else self._last_words
+                        self._last_output = data[-300:] if channel is OutputChannel.CONTROL else self._last_output
                         yield channel, data
                     elif data is not None:
                         del pipes[channel]

@@ -138,7 +138,7 @@ class _Entered:
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._last_words = b""
+        self._last_output = b""
         self._has_ended = False
 
     def write(self, data: bytes) -> None:
@@ -154,8 +154,8 @@ class _Entered:
             async for channel, data in frames:
                 yield channel, data
                 if channel is OutputChannel.CONTROL:
-                    self._has_ended = ENDED in self._last_words + data
-                    self._last_words = (self._last_words + data)[-300:]
+                    self._has_ended = ENDED in self._last_output + data
+                    self._last_output = (self._last_output + data)[-300:]
                     if self._has_ended:
                         return
 
@@ -165,7 +165,7 @@ class _Entered:
         if self._has_ended:
             return SandboxWrecked("its shell was killed, or could not start")
         return SandboxLost(
-            f"the verifier cannot enter the sandbox: {self._last_words.decode(errors='replace').strip()}"
+            f"the verifier cannot enter the sandbox: {self._last_output.decode(errors='replace').strip()}"
         )
 
     async def remove(self) -> None:

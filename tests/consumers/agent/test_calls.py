@@ -1,7 +1,7 @@
 import pytest
 
 from megaflow.consumers.agent import model_calls
-from megaflow.domain.rollout.prompts import StepPrompt, question
+from megaflow.domain.rollout.prompts import StepPrompt, next_prompt
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.schemas import events as e
 from megaflow.schemas.models import Prompt
@@ -37,7 +37,7 @@ async def test_each_failed_try_is_told_once_and_a_wrong_key_pauses_the_run_once(
 
     async with Service(tmp_path, [model], engine="openai") as service:
         caller = model_calls.Caller(await service.gateway(), service.stream, patience=0)
-        caller.witness = lambda _, fault: told.append(fault.cause)
+        caller.on_event = lambda _, fault: told.append(fault.cause)
         answer = await caller.call(request(model="policy"), asked, [], e.ModelRequested(attempt=0, step=1))
         assert len(await service.events(e.RunPaused, SLOTS)) == pauses
 
@@ -54,7 +54,7 @@ DETAILS = {"reasoning_details": [{"type": "reasoning.encrypted", "data": "sealed
 async def answered(story, service):
     """The story's next call, through a real gateway."""
     rollout, caller = story.rollout, model_calls.Caller(await service.gateway(), service.stream, patience=0)
-    assert story.hear(await caller.call(rollout.request, question(rollout), rollout.steps, story.plan().ask))
+    assert story.hear(await caller.call(rollout.request, next_prompt(rollout), rollout.steps, story.plan().ask))
     return story.echo()
 
 
@@ -130,7 +130,7 @@ async def test_a_programs_refused_call_is_graded_only_if_the_server_takes_honest
         for step in range(1, answered_calls + 1):
             (await answered(story, service)).called(turn("ok"), parent=step, kept=2 * step - 1)
         rollout, caller = story.rollout, model_calls.Caller(await service.gateway(), service.stream, patience=0)
-        answer = await caller.call(rollout.request, question(rollout), rollout.steps, story.plan().ask)
+        answer = await caller.call(rollout.request, next_prompt(rollout), rollout.steps, story.plan().ask)
 
     assert (getattr(answer, "cause", None), statuses) == (wanted, [])
 

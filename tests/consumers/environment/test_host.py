@@ -289,7 +289,7 @@ async def test_a_host_warms_nothing_that_is_too_large_or_needs_a_pull(worker):
 async def test_a_warm_sandbox_is_freed_with_no_collection(worker, no_collections, commands):
     await worker.send(warming())
     await worker.runtime.opened.get()
-    left = weakref.ref(worker.host._spares._spares["rollout"])
+    left = weakref.ref(worker.host._warm_pool._sandboxes["rollout"])
 
     for command in commands:
         await worker.send(command)

@@ -12,7 +12,7 @@ def serving(number, mode="persistent", **settings):
     bench = Bench(**settings)
     rollouts = bench.want(number, mode=mode)
     bench.run()
-    assert not bench.ledger.unplaced
+    assert not bench.ledger.usage.unplaced
     return bench, rollouts
 
 
@@ -68,7 +68,7 @@ def test_a_sandbox_goes_to_a_type_that_fits_and_one_that_fits_none_launches_noth
     bench.want(9)
     bench.run()
     assert bench.types() == ["large", "small"]
-    assert len(bench.ledger.unplaced) == 1
+    assert len(bench.ledger.usage.unplaced) == 1
 
 
 def test_a_kind_of_sandbox_that_instances_do_not_have_stops_causing_launches():
@@ -114,7 +114,7 @@ def test_an_ephemeral_instance_makes_way_for_its_own_larger_grader():
     bench, (rollout,) = serving(1, "ephemeral", max_instances=1)
     bench.want_next(rollout, size=8)
     bench.run()
-    assert (bench.types(), bench.ledger.unplaced) == (["large"], {})
+    assert (bench.types(), bench.ledger.usage.unplaced) == (["large"], {})
 
 
 @pytest.mark.parametrize("other", [{"mode": "ephemeral"}, {"size": 8}])
@@ -123,7 +123,7 @@ def test_at_the_maximum_an_idle_instance_makes_way_at_once(other):
     bench.run()
     bench.want(1, **other)
     bench.run()
-    assert not bench.ledger.unplaced
+    assert not bench.ledger.usage.unplaced
     assert (len(bench.rented), len(bench.of_type(e.InstanceBilled))) == (2, 1)
 
 
@@ -146,8 +146,8 @@ def test_a_lowered_maximum_is_reached_while_work_keeps_coming_and_no_sandbox_is_
         bench.finish([it for it, slot in bench.ledger.slots.items() if slot.host][:1])
         bench.want(1)
         bench.run(2)
-        assert bench.ledger.occupied.keys() <= bench.rented.keys()
-    assert list(bench.ledger.occupied.values()) == [4]
+        assert bench.ledger.usage.occupied.keys() <= bench.rented.keys()
+    assert list(bench.ledger.usage.occupied.values()) == [4]
     assert len(bench.rented) == 1
 
 
@@ -187,7 +187,7 @@ def test_a_spot_warning_drains_the_host_and_launches_its_replacement_at_once():
     for rollout in rollouts:
         bench.want_next(rollout)
     bench.run()
-    assert (len(bench.rented), warned in bench.rented, bench.ledger.unplaced) == (1, False, {})
+    assert (len(bench.rented), warned in bench.rented, bench.ledger.usage.unplaced) == (1, False, {})
     assert len(bench.of_type(e.LaunchOrdered)) == 2
 
 
@@ -244,7 +244,7 @@ def test_instances_that_never_boot_are_tried_one_at_a_time_and_ever_more_rarely(
 
     bench.take_over()
     bench.run()
-    assert not bench.ledger.unplaced
+    assert not bench.ledger.usage.unplaced
 
 
 def test_one_bad_machine_among_good_ones_is_replaced_with_no_pause():
@@ -286,7 +286,7 @@ def test_leases_are_extended_together_and_half_way_through():
     bench.want(4)
     for _ in range(120):
         bench.run(1, seconds=60)
-        assert all(rental.release_at - bench.now > 1700 for rental in bench.books.rentals.values())
+        assert all(rental.release_at - bench.now > 1700 for rental in bench.state.rentals.values())
     assert [len(it.instances) for it in bench.of_type(e.LeasesExtended)] == [2, 2, 2]
 
 
@@ -295,7 +295,7 @@ def test_ten_thousand_ephemeral_rollouts_make_a_hundred_orders():
     bench.want(10_000, mode="ephemeral")
     bench.run(2)
     assert Counter(order.amount for order in bench.of_type(e.LaunchOrdered)) == {100: 100}
-    assert not bench.ledger.unplaced
+    assert not bench.ledger.usage.unplaced
 
 
 def disturb(bench, chance, stale):
@@ -314,7 +314,7 @@ def disturb(bench, chance, stale):
             bench.lose(instance)
             bench.write([(instance, e.InstanceChanged(state=chance.choice(["gone", "stopped", "running"])))])
         case 7:
-            bench.books = FleetState.model_validate_json(bench.books.model_dump_json())
+            bench.state = FleetState.model_validate_json(bench.state.model_dump_json())
             bench.take_over()
         case 8:
             stale.append(bench.decide())
@@ -341,7 +341,7 @@ def test_whatever_happens_the_maximum_holds_all_work_is_served_and_nothing_is_le
         bench.run(4, seconds=20)
         bench.finish([rollout for rollout, slot in bench.ledger.slots.items() if slot.host])
     assert not bench.ledger.slots
-    assert bench.books.rentals.keys() == bench.rented.keys()
+    assert bench.state.rentals.keys() == bench.rented.keys()
     assert len(bench.rented) == bench.settings.warm_instances
     assert not (bench.ledger.retired or bench.ledger.tenants)
 

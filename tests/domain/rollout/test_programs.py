@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megaflow.domain.rollout.fold import decide
-from megaflow.domain.rollout.prompts import question
+from megaflow.domain.rollout.prompts import next_prompt
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.infra import scaffolds
 from megaflow.schemas import events as e
@@ -85,7 +85,7 @@ def test_a_rebuild_serves_recorded_answers_and_the_model_keeps_seeing_recorded_o
     story = ProgramStory().began().saw("monday").lost(Cause.SANDBOX_LOST).opened().called([TASK])
 
     assert story.wants(e.Respond)[0].reply == reply("ls")
-    assert question(story.saw("tuesday").rollout).prompt.messages == [TASK, *turn("monday")]
+    assert next_prompt(story.saw("tuesday").rollout).prompt.messages == [TASK, *turn("monday")]
     assert story.rollout.attempt == 1
 
 
@@ -139,9 +139,9 @@ def test_a_scaffolds_own_patch_is_taken_only_by_official_grading():
 
 def test_a_sub_agents_call_leaves_the_main_conversation_one_chain():
     story = ProgramStory().began().called([{"role": "user", "content": "Look around"}], parent=1)
-    assert question(story.rollout).follows is None
+    assert next_prompt(story.rollout).follows is None
 
-    asked = question(story.replied(reply(content="Nothing.")).saw("Nothing.").rollout)
+    asked = next_prompt(story.replied(reply(content="Nothing.")).saw("Nothing.").rollout)
     assert (asked.follows, asked.followed, asked.prompt.messages[0]) == (1, 2, TASK)
 
 
@@ -149,7 +149,7 @@ def test_an_image_that_a_policy_has_its_scaffold_read_cannot_fail_a_training_rol
     parts = [{"type": "text", "text": "A plot"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
 
     def last(token_in):
-        return question(ProgramStory(token_in=token_in).began().saw(parts).rollout).prompt.messages[-1]["content"]
+        return next_prompt(ProgramStory(token_in=token_in).began().saw(parts).rollout).prompt.messages[-1]["content"]
 
     assert (last(token_in=True), last(token_in=False)) == ("A plot\n[image_url]", parts)
 

@@ -52,8 +52,10 @@ class Book:
         wanted = self.ledger.slots[rollout].wanted
         self.write((rollout, wanted.model_copy(update={"sandbox": wanted.sandbox + 1})))
 
-    def place(self, hosts, stocks=None):
-        return {rollout: self.ledger.slots[rollout].host for rollout in self.write(*place(self.ledger, hosts, stocks))}
+    def place(self, hosts, locality=None):
+        return {
+            rollout: self.ledger.slots[rollout].host for rollout in self.write(*place(self.ledger, hosts, locality))
+        }
 
     def free(self, rollout, cost=0):
         self.write((rollout, e.SlotFreed(number=self.ledger.slots[rollout].number, cost=cost)))

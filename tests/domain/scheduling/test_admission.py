@@ -20,7 +20,7 @@ def test_the_total_is_shared_evenly_and_what_one_queue_leaves_goes_to_the_others
 
     book.admit(total=9)
 
-    assert book.ledger.held == {"a": 4, "b": 4, "c": 1}
+    assert book.ledger.usage.held == {"a": 4, "b": 4, "c": 1}
 
 
 def test_a_total_of_one_goes_round_the_queues():
@@ -38,11 +38,11 @@ def test_a_quota_takes_the_place_of_the_setting_until_it_is_cleared():
     set_quota(book, "a", concurrency=0)
     set_quota(book, "b", concurrency=7)
     book.admit(limit=3)
-    assert +book.ledger.held == {"b": 7}
+    assert +book.ledger.usage.held == {"b": 7}
 
     set_quota(book, "a")
     book.admit(limit=3)
-    assert book.ledger.held == {"a": 3, "b": 7}
+    assert book.ledger.usage.held == {"a": 3, "b": 7}
 
 
 def test_proposals_that_were_made_before_a_limit_was_lowered_do_not_pass_it():

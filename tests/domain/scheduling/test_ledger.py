@@ -83,7 +83,7 @@ def test_a_stale_freeing_does_not_free_a_later_slot():
 
     write(ledger, [(twice[0].rollout_id, e.SlotFreed(number=0))])
 
-    assert ledger.held["default"] == 1
+    assert ledger.usage.held["default"] == 1
 
 
 def test_a_cancellation_covers_what_runs_and_waits_but_not_what_comes_later():

@@ -20,7 +20,7 @@ def instances(count, room=None, **fields):
     return {f"host-{n}": host(room or size(8, 8), instance=f"i-{n}", **fields) for n in range(count)}
 
 
-def stocks(**held):
+def locality(**held):
     found = ImageLocality()
     for name, images in held.items():
         found.update(name, images)
@@ -134,7 +134,7 @@ def test_the_samples_of_a_task_go_to_as_few_hosts_as_hold_them():
 )
 def test_a_host_with_the_image_or_else_with_most_of_its_layers_is_chosen(image, chosen):
     book, hosts = Book(), {"a": host(size(8, 8)), "b": host(size(8, 8)), "full": host(size(0, 0))}
-    held = stocks(
+    held = locality(
         a={"other": ["base"]},
         b={"sets/sympy-9:latest": ["base", "sympy"], "tool": ["base", "django"]},
         full={"sets/django-1": ["base", "django", "own"]},
@@ -158,7 +158,7 @@ def test_a_sandbox_that_was_crowded_out_goes_to_the_emptiest_other_host_or_else_
 
 
 def test_a_host_that_has_gone_holds_nothing():
-    held = stocks(a={"sets/django-1": ["base"]}, b={"other": ["base"]})
+    held = locality(a={"sets/django-1": ["base"]}, b={"other": ["base"]})
     held.update("a", {})
 
     assert (list(held.holders("sets/django-1")), held.nearest("sets/django-2", ["a", "b"])) == ([], [])
@@ -221,7 +221,7 @@ def test_the_next_images_are_each_prefetched_once_unless_a_host_has_them():
     waiting = [
         request(task=task(f"t{n}", environment={"image": f"{n}-image"}), sample=s) for n in range(9) for s in (0, 1)
     ]
-    prefetcher, hosts, held = Prefetcher(), {"a": host(), "b": host(), "c": host()}, stocks(a={"0-image": []})
+    prefetcher, hosts, held = Prefetcher(), {"a": host(), "b": host(), "c": host()}, locality(a={"0-image": []})
 
     chosen = prefetcher.choose(Ledger(), hosts, held, waiting)
 

@@ -6,8 +6,8 @@ from tests.builders import request, task
 from tests.domain.scheduling.book import Book, host, size
 
 
-def told(warmer, book, hosts, coming, now=0, stocks=None):
-    orders = warmer.choose(book.ledger, hosts, stocks or ImageLocality(), coming, now)
+def told(warmer, book, hosts, coming, now=0, locality=None):
+    orders = warmer.choose(book.ledger, hosts, locality or ImageLocality(), coming, now)
     return [(name, warm.seconds) for _, name, warm in orders]
 
 
@@ -58,20 +58,20 @@ def test_an_idle_instance_is_neither_warmed_nor_preferred():
 
 
 def test_only_a_host_that_holds_the_image_is_asked():
-    hosts, stocks, coming = (
+    hosts, locality, coming = (
         {"a": host(), "b": host()},
         ImageLocality(),
         [request(task=task(environment={"image": "x"}))],
     )
-    assert told(Warmer(2), Book(), hosts, coming, stocks=stocks) == []
+    assert told(Warmer(2), Book(), hosts, coming, locality=locality) == []
 
-    stocks.update("b", {"x": ["layer"]})
-    assert told(Warmer(2), Book(), hosts, coming, stocks=stocks) == [("b", KEPT_SECONDS)]
+    locality.update("b", {"x": ["layer"]})
+    assert told(Warmer(2), Book(), hosts, coming, locality=locality) == [("b", KEPT_SECONDS)]
 
 
 def test_ephemeral_rollouts_and_tasks_with_sidecars_are_not_warmed():
-    stocks, with_sidecar = ImageLocality(), task(environment={"sidecars": [{"name": "db", "image": "x"}]})
-    stocks.update("own", {"x": ["layer"]})
+    locality, with_sidecar = ImageLocality(), task(environment={"sidecars": [{"name": "db", "image": "x"}]})
+    locality.update("own", {"x": ["layer"]})
     coming = [request(mode="ephemeral"), request(sample=1, task=with_sidecar)]
 
-    assert told(Warmer(2), Book(), {"own": host()}, coming, stocks=stocks) == []
+    assert told(Warmer(2), Book(), {"own": host()}, coming, locality=locality) == []

@@ -51,7 +51,7 @@ async def test_the_budget_holds_over_more_images_than_fit_and_the_least_recently
             await use(runtime, image=names[tag])
             assert disk_of(docker_engine) - empty <= budget * MB
         assert tags_of(docker_engine, gate) == set("aef")
-        await eventually(lambda: set(runtime.stock()) == {names[tag] for tag in "aef"})
+        await eventually(lambda: set(runtime.held_images()) == {names[tag] for tag in "aef"})
     assert gate.pulls == dict.fromkeys("abcdef", 1)
 
 

@@ -231,7 +231,7 @@ async def test_the_stock_has_shared_layers_and_what_earlier_starts_fetched(docke
 
     async with gate.runtime() as runtime:
         await eventually(runtime.stock)
-        assert set(runtime.stock()) == {environment.image_keys[0] for environment in environments}
-        (base, own), (same, other) = runtime.stock().values()
+        assert set(runtime.held_images()) == {environment.image_keys[0] for environment in environments}
+        (base, own), (same, other) = runtime.held_images().values()
     assert base == same
     assert own != other

@@ -65,7 +65,7 @@ class Fleet:
         self._kind = DOCKER if self.settings.cloud == "ecs" else BUILT_IN.get(settings.sandbox or "")
         self._planner = self._new_planner()
         self.claims: dict[int, Claim] = {}
-        self.books = FleetState()
+        self.state = FleetState()
         """Kept up only while it has a claim."""
 
     def describe(self, beat: e.Heartbeat) -> e.Heartbeat:
@@ -84,30 +84,30 @@ class Fleet:
     async def _lead(self, claim: Claim) -> None:
         log.info("leading the fleet")
         stored = await persist(self.blobs.get, self.books_key)
-        self.books = FleetState.model_validate_json(stored) if stored else FleetState()
+        self.state = FleetState.model_validate_json(stored) if stored else FleetState()
         while True:
             try:
-                await self._serve(claim, self.books)
+                await self._serve(claim, self.state)
             except* Overtaken:
                 log.warning("loading the ledger again, as slots was pruned before we had read it")
             await asyncio.sleep(TICK)
 
-    async def _serve(self, claim: Claim, books: FleetState) -> None:
+    async def _serve(self, claim: Claim, state: FleetState) -> None:
         self._planner = self._new_planner()
         ledger = await Snapshots(self.stream, self.blobs).load()
-        term = FleetLeader(self, claim, self._planner, books, ledger)
-        with self.roster.waking(term.wake):
-            await term.run()
+        leader = FleetLeader(self, claim, self._planner, state, ledger)
+        with self.roster.waking(leader.wake):
+            await leader.run()
 
 
 class FleetLeader:
     """One fleet worker's time in the lead. Each kind of call has its own task, so a slow one holds up no other."""
 
-    def __init__(self, fleet: Fleet, claim: Claim, planner: Planner, books: FleetState, ledger: Ledger) -> None:
+    def __init__(self, fleet: Fleet, claim: Claim, planner: Planner, state: FleetState, ledger: Ledger) -> None:
         self.wake = asyncio.Event()
         self._fleet, self._stream, self._cloud, self._clock = fleet, fleet.stream, fleet.cloud, fleet.clock
-        self._claim, self._planner, self._books, self._ledger = claim, planner, books, ledger
-        self._folds: dict[str, FleetState | Ledger] = {INSTANCES: books, SLOTS: ledger}
+        self._claim, self._planner, self._state, self._ledger = claim, planner, state, ledger
+        self._folds: dict[str, FleetState | Ledger] = {INSTANCES: state, SLOTS: ledger}
         self._plan = FleetPlan()
         self._has_read = asyncio.Condition()
         self._has_planned = asyncio.Event()
@@ -144,9 +144,9 @@ class FleetLeader:
                     if event and isinstance(fold, Ledger):
                         fold.apply(event, record.offset)
                     elif event:
-                        self._books.apply(event)
+                        self._state.apply(event)
                     fold.offset = record.offset + 1
-                self._claim.position = self._books.offset
+                self._claim.position = self._state.offset
                 self.wake.set()
                 async with self._has_read:
                     self._has_read.notify_all()
@@ -167,7 +167,7 @@ class FleetLeader:
     async def _take_turn(self) -> None:
         self.wake.clear()
         roster = self._fleet.roster
-        plan = self._planner.decide(self._ledger, roster.present(SILENT), self._books, self._clock(), roster.now)
+        plan = self._planner.decide(self._ledger, roster.present(SILENT), self._state, self._clock(), roster.now)
         for instance, data in plan.instances:
             if isinstance(data, e.InstanceFailed):
                 log.warning("giving up on an instance", instance=instance, cause=data.detail)
@@ -185,7 +185,7 @@ class FleetLeader:
                 await asyncio.sleep(LONGEST_BACKOFF)
 
     async def _launch(self) -> None:
-        while ordered := next(iter(self._books.orders.values()), None):
+        while ordered := next(iter(self._state.orders.values()), None):
             answer = await _patiently(partial(self._ask_for, Order(**dict(ordered))))
             await self._write(INSTANCES, [(ordered.token, answer)])
 
@@ -210,7 +210,7 @@ class FleetLeader:
 
     async def _in_batches(self, call: Callable[[list[str]], Awaitable[None]], instances: list[str]) -> None:
         """One that fails, as it may for an instance that is still starting, does not hold up the rest."""
-        rented = [instance for instance in instances if instance in self._books.rentals]
+        rented = [instance for instance in instances if instance in self._state.rentals]
         errors = []
         for start in range(0, len(rented), MAX_AMOUNT):
             try:
@@ -223,7 +223,7 @@ class FleetLeader:
     async def _destroy(self, instances: list[str]) -> None:
         await self._cloud.release(instances)
         log.info("released", count=len(instances))
-        await self._write(INSTANCES, self._books.bills(instances, self._fleet.settings, self._clock()))
+        await self._write(INSTANCES, self._state.bills(instances, self._fleet.settings, self._clock()))
 
     async def _put_off(self, instances: list[str]) -> None:
         release_at = self._clock() + self._fleet.settings.lease_seconds
@@ -231,7 +231,7 @@ class FleetLeader:
         await self._write(INSTANCES, [("leases", e.LeasesExtended(instances=instances, release_at=release_at))])
 
     async def _reconcile_at_first(self) -> None:
-        """What the books lack counts towards the maximum, but a cloud that is away must not hold up drains."""
+        """What the state lacks counts towards the maximum, but a cloud that is away must not hold up drains."""
         with suppress(TimeoutError):
             async with asyncio.timeout(LONGEST_BACKOFF):
                 await _is_accepted(self._reconcile)
@@ -240,26 +240,26 @@ class FleetLeader:
         asked = self._clock()
         listed = await _patiently(self._cloud.instances)
         heard = {beat.instance for beat in self._fleet.roster.present(SILENT).values()}
-        await self._write(INSTANCES, self._books.corrections(listed, heard, asked))
+        await self._write(INSTANCES, self._state.corrections(listed, heard, asked))
 
     async def _report(self) -> None:
-        rentals, settings = self._books.rentals, self._fleet.settings
+        rentals, settings = self._state.rentals, self._fleet.settings
         figures = {
             "instances": len(rentals),
             "booting_instances": sum(not rental.has_joined for rental in rentals.values()),
-            "busy_instances": sum(instance in self._ledger.occupied for instance in rentals),
+            "busy_instances": sum(instance in self._ledger.usage.occupied for instance in rentals),
             "spot_instances": sum(rental.offer.is_spot for rental in rentals.values()),
-            "sandboxes": self._ledger.load.total(),
-            "waiting_sandboxes": len(self._ledger.unplaced),
+            "sandboxes": self._ledger.usage.load.total(),
+            "waiting_sandboxes": len(self._ledger.usage.unplaced),
             "dollars_per_hour": sum(settings.price_of(rental.offer) or 0 for rental in rentals.values()),
         }
         with suppress(Throttled, Outage):
             await self._cloud.report(figures)
 
     async def _save(self) -> None:
-        """Books carry their own offset, so those of any leader are a true start for the next."""
-        if (offset := self._books.offset) > self._claim.place.offset:
-            await persist(self._fleet.blobs.put, self._fleet.books_key, self._books.model_dump_json().encode())
+        """A saved state carries its offset, so that of any leader is a true start for the next."""
+        if (offset := self._state.offset) > self._claim.place.offset:
+            await persist(self._fleet.blobs.put, self._fleet.books_key, self._state.model_dump_json().encode())
             self._claim.place = Commit(offset)
 
 

@@ -1,4 +1,4 @@
-"""The doubts that hardened grading has about a test run."""
+"""The checks that hardened grading makes of a test run."""
 
 import asyncio
 import re
@@ -46,11 +46,11 @@ class Checks:
         if forged:
             return False, [f"the log is forged: these were made to fail, and still show as passed: {some(forged)}"]
 
-        doubted = [name for name in verdicts.listed(suite) if statuses.get(name) != "passed"]
-        if doubted and (without := await self._run_reference({})):
-            doubted = [name for name in doubted if name not in statuses or without.get(name) != statuses[name]]
-        if doubted:
-            return False, [verdicts.shortfall(doubted, statuses)]
+        unconfirmed = [name for name in verdicts.listed(suite) if statuses.get(name) != "passed"]
+        if unconfirmed and (without := await self._run_reference({})):
+            unconfirmed = [name for name in unconfirmed if name not in statuses or without.get(name) != statuses[name]]
+        if unconfirmed:
+            return False, [verdicts.shortfall(unconfirmed, statuses)]
         return True, [UNCHECKED] if forged is None else []
 
     async def lacked_network(self, log: str, statuses: Statuses, unmet: list[str]) -> bool:

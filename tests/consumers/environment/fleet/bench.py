@@ -32,7 +32,7 @@ def demand(ledger, rollouts, size, mode="persistent", kind=None):
 class Bench:
     def __init__(self, **settings):
         self.settings = FleetSettings(cloud="local", **{"types": {"small": SMALL, "large": LARGE}} | settings)
-        self.ledger, self.books, self.hosts = Ledger(), FleetState(), {}
+        self.ledger, self.state, self.hosts = Ledger(), FleetState(), {}
         self.now = self.uptime = 1000.0
         self.stock = {}
         """By type, zone and whether spot. What it does not name never runs out."""
@@ -46,7 +46,7 @@ class Bench:
     def write(self, entries):
         for subject, data in list(entries):
             self.written.append((subject, data))
-            self.books.apply(event(data, subject))
+            self.state.apply(event(data, subject))
             self.ledger.apply(event(data, subject), 0)
 
     def of_type(self, kind):
@@ -65,7 +65,7 @@ class Bench:
         self.write((it, e.SlotFreed(number=self.ledger.slots[it].number)) for it in rollouts)
 
     def decide(self):
-        return self.planner.decide(self.ledger, self.hosts, self.books, self.now, self.uptime)
+        return self.planner.decide(self.ledger, self.hosts, self.state, self.now, self.uptime)
 
     def turn(self, seconds=1):
         self.now, self.uptime = self.now + seconds, self.uptime + seconds
@@ -75,11 +75,11 @@ class Bench:
         for instance in plan.releases:
             assert instance in self.ledger.retired
             self.lose(instance)
-        self.write(self.books.bills(plan.releases, self.settings, self.now))
+        self.write(self.state.bills(plan.releases, self.settings, self.now))
         if plan.extensions:
             release_at = self.now + self.settings.lease_seconds
             self.write([("leases", e.LeasesExtended(instances=plan.extensions, release_at=release_at))])
-        self.write((token, self._launch(order)) for token, order in self.books.orders.items())
+        self.write((token, self._launch(order)) for token, order in self.state.orders.items())
         return plan
 
     def _launch(self, order):
