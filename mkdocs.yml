@@ -17,7 +17,7 @@ validation:
   anchors: warn
 
 nav:
-  - index.md
+  - Home: index.md
   - quick-start.md
   - Guides:
       - guides/evaluate.md
