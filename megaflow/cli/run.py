@@ -122,8 +122,8 @@ async def _start_own_workers(stack: AsyncExitStack, opened: SubmittedRun, settin
     if first.task.pushes_image and not regraded(first) and not settings.image_repository:
         raise BadInput("say where sandboxes are pushed, with the setting image_repository")
     own = await stack.enter_async_context(start_workers(opened.deployment, settings))
-    if own.host and own.host.kind == "local":
-        opened.batch.refuse_images()
+    if own.host:
+        opened.batch.refuse_needs(own.host.kind)
     if not regraded(first):
         await installed(settings, first.agent, first.program)
     return own

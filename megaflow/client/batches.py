@@ -1,7 +1,7 @@
 """The requests that one command asks for, built from its tasks and settings."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -11,12 +11,14 @@ from pydantic import ValidationError
 from megaflow import tasksets
 from megaflow.client.agent_programs import program_of
 from megaflow.domain.rollout import agents
+from megaflow.domain.scheduling.needs import unmet_need
 from megaflow.producers.submissions import TaskOrder
 from megaflow.producers.submitter import Archives
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, explain
 from megaflow.schemas.rollouts import Recipe, Request
+from megaflow.schemas.sandbox_kinds import BUILT_IN, Kind
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
 from megaflow.tasksets.bundles import Bundler
@@ -34,9 +36,9 @@ class RequestBatch:
     archives: Mapping[str, Archives] = field(default_factory=dict)
     """For each task, the blobs that it needs and how to make them."""
 
-    def refuse_images(self) -> None:
+    def refuse_needs(self, kind: Kind) -> None:
         for request in self.requests:
-            refuse_image(request.task)
+            refuse_needs(request.task, [kind])
 
 
 def new_name(prefix: str = "run") -> str:
@@ -115,8 +117,8 @@ def _showing_every_test(task: Task) -> Task:
 def _refuse_unfit(request: Request, settings: Settings) -> None:
     if objection := agents.objection(request):
         raise BadInput(objection)
-    if settings.sandbox == "local":
-        refuse_image(request.task)
+    if kind := BUILT_IN.get(settings.sandbox or ""):  # What a plug-in can do is known only from its hosts.
+        refuse_needs(request.task, [kind])
 
 
 def recipe_of(settings: Settings) -> tuple[Recipe, Archives]:
@@ -155,7 +157,6 @@ def runnable(loaded: tasksets.Loaded, settings: Settings) -> Task:
     return task
 
 
-def refuse_image(task: Task) -> None:
-    if task.environment.needs_image or task.pushes_image or (task.grader and task.grader.needs_image):
-        need = task.environment.image or "built from its Dockerfile"
-        raise BadInput(f"the task {task.name!r} needs Docker: the local sandbox cannot run an image ({need})")
+def refuse_needs(task: Task, kinds: Collection[Kind]) -> None:
+    if problem := unmet_need(task, kinds):
+        raise BadInput(problem)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from megaflow.client.batches import refuse_image
+from megaflow.client.batches import refuse_needs
 from megaflow.client.worker_discovery import roles_of
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.domain.scheduling.placement import suits
@@ -12,6 +12,7 @@ from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.machines import Size
 from megaflow.schemas.rollouts import Recipe, Request
+from megaflow.schemas.sandbox_kinds import BUILT_IN
 from megaflow.schemas.settings import TOKEN_ENGINES
 from megaflow.schemas.tasks import Task
 
@@ -60,17 +61,19 @@ def _gateways(workers: Workers) -> list[e.Heartbeat]:
 
 def refuse_hosts(sandbox: SandboxKind | None, tasks: Iterable[Task], workers: Workers) -> None:
     """Refuse what needs another kind of sandbox than the hosts that are up have. A fleet may rent others."""
-    kinds = set() if "fleet" in roles_of(workers) else {beat.kind for beat in workers.values() if beat.kind}
-    if kinds and sandbox and sandbox not in kinds:
+    if "fleet" in roles_of(workers):
+        return
+    kinds = {kind for beat in workers.values() if (kind := beat.sandbox_kind)}
+    named = {kind for kind in kinds if sandbox in (None, kind.name)}
+    if kinds and not named:
         raise BadInput(f"no host that is up has {sandbox} sandboxes")
-    if kinds == {"local"}:
-        for task in tasks:
-            refuse_image(task)
+    for task in tasks:
+        refuse_needs(task, kinds if sandbox in BUILT_IN else named)
 
 
 def refuse_tasks(requests: Sequence[Request], workers: Workers) -> None:
     """Thousands of hosts are of a few sorts, so one of each is asked."""
-    sorts = {(it.kind, it.mode, it.room, *it.roles, *it.shapes): name for name, it in workers.items()}
+    sorts = {(it.sandbox_kind, it.mode, it.room, *it.roles, *it.shapes): name for name, it in workers.items()}
     for request in requests:
         _refuse_task(request, {name: workers[name] for name in sorts.values()})
 

@@ -32,6 +32,14 @@ def test_a_plug_in_kind_that_supports_images_is_given_a_task_that_has_one(megafl
     assert [line["reward"] for line in done.lines] == [1], done.err
 
 
+def test_a_task_that_needs_more_than_the_plug_in_can_do_is_refused_at_once(megaflow):
+    megaflow.settings["image_repository"] = "some/repository"
+    done = megaflow("run", "imaged", "--agent", "oracle", "--sandbox", "imageless", "--push")
+
+    assert (done.returncode, done.out) == (2, "")
+    assert "the imageless sandbox cannot be pushed as an image" in done.err
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [("dokcer", "choose from docker, local, broken, imageless"), ("broken", "No module named 'no_such_module'")],

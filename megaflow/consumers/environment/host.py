@@ -63,7 +63,7 @@ class Host:
     def __init__(
         self, stream: Stream, context: HostContext, host: str, machine: Machine, is_gone: Callable[[str], bool]
     ) -> None:
-        self.kind, self.capabilities = context.runtime.kind
+        self.kind = context.runtime.kind
         self.positions: dict[int, int] = {}
         """The next offset that it will read, in its one partition."""
         self._machine = machine
@@ -86,8 +86,8 @@ class Host:
         return e.Heartbeat(
             roles=roles,
             state=next(state for state, holds in states.items() if holds),
-            kind=self.kind,
-            capabilities=sorted(self.capabilities),
+            kind=self.kind.name,
+            capabilities=sorted(self.kind.capabilities),
             capacity=machine.capacity,
             free=max(0, machine.capacity - len(self._held)),
             room=machine.room,
