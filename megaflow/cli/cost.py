@@ -8,7 +8,7 @@ from megaflow.bus.stream import Stream
 from megaflow.cli.lookup import find
 from megaflow.cli.money import dollars, whole_cost
 from megaflow.cli.terminal import print_table, say, say_json, tell
-from megaflow.projections.costs import Cost, CostRecords, read_books
+from megaflow.projections.costs import Cost, CostRecords, read_cost_records
 from megaflow.projections.status import workers
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import every_log
@@ -29,7 +29,7 @@ async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
     for log in [(await find(settings, run, runs=True)).log] if run is not None else every_log(settings):
         async with caught_up(settings, log) as monitor:
             runs = {name: monitor.index.ids(name) for name in ([run] if run else monitor.index.names())}
-            records = await read_books(monitor.stream)
+            records = await read_cost_records(monitor.stream)
             lines += _of_rollouts(records, run, runs[run]) if run else _of_runs(records, runs)
             notes += await _what_is_to_come(monitor.stream, records, runs, bool(run))
 

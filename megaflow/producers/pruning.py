@@ -10,7 +10,7 @@ from megaflow.consumers.environment.lost_events import account_for
 from megaflow.consumers.environment.snapshots import Snapshots
 from megaflow.domain.fleet import state as fleet
 from megaflow.infra.blobs import Blobs
-from megaflow.projections.costs import CostRecords, read_books
+from megaflow.projections.costs import CostRecords, read_cost_records
 from megaflow.projections.deployment_state import DeploymentState
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
@@ -68,7 +68,7 @@ async def prune_shared_log(
     # Requests go first: a run is known by them, and one with requests but no results would seem unfinished for ever.
     kept = {rollout for _, run, rollout in requests if run not in going}
     kept |= {run for _, run, _ in requests if run not in going}
-    billing = _needed_for_costs(await read_books(stream), kept)
+    billing = _needed_for_costs(await read_cost_records(stream), kept)
     places = {(topics.requests(queue), 0): cut for queue, cut in cuts.items()} | places
     for (topic, partition), limit in places.items():
         is_billing = topic in (topics.RESULTS, topics.INSTANCES)

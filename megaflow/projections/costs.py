@@ -73,7 +73,7 @@ class CostRecords:
         return all(rollout in self.results for rollout in self.tenants.get(instance, ()))
 
 
-async def read_books(stream: Stream) -> CostRecords:
+async def read_cost_records(stream: Stream) -> CostRecords:
     """Bills first: all that was placed on a billed instance is then among the placements."""
     bills: dict[str, e.InstanceBilled] = {}
     async for event in stream.history(topics.INSTANCES):

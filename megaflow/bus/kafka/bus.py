@@ -38,7 +38,7 @@ class KafkaBus:
     def __init__(self, url: str, settings: KafkaSettings, *, patience: float = 15.0) -> None:
         self._address = Address(url, settings)
         self._prefix = self._address.prefix
-        self._lookout = BrokerWatchdog(self._address)
+        self._watchdog = BrokerWatchdog(self._address)
         self._settings = settings
         self._patience = patience
         self._reading: set[Cluster] = set()
@@ -48,9 +48,9 @@ class KafkaBus:
         logging.getLogger("aiokafka").addHandler(QUIET)
         cluster_id = await greet(self._address)
         self.identity = hashlib.sha256(f"{cluster_id}/{self._prefix}".encode()).hexdigest()[:12]
-        self._cluster = Cluster(self._address, self._lookout, self._patience)
+        self._cluster = Cluster(self._address, self._watchdog, self._patience)
         self._writer = Writer(self._address, self._cluster, self._patience)
-        self._looking = asyncio.create_task(self._lookout.run())
+        self._looking = asyncio.create_task(self._watchdog.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -85,7 +85,7 @@ class KafkaBus:
     async def follow(self, topic: str, partition: int, offset: int) -> AsyncGenerator[list[Record], None]:
         await self._wait_for_size(topic)
         await self._check_partition(topic, partition)
-        cluster = Cluster(self._address, self._lookout, self._patience)
+        cluster = Cluster(self._address, self._watchdog, self._patience)
         self._reading.add(cluster)
         try:
             async with aclosing(Reader(cluster, self._prefix, topic, partition, offset).batches()) as batches:

@@ -34,8 +34,8 @@ LATEST, EARLIEST = -1, -2
 class Cluster:
     """Topics and groups go by their full names here. It connects when first used."""
 
-    def __init__(self, address: Address, lookout: BrokerWatchdog, patience: float) -> None:
-        self.lookout = lookout
+    def __init__(self, address: Address, watchdog: BrokerWatchdog, patience: float) -> None:
+        self.watchdog = watchdog
         self._address = address
         self._patience = patience
         self._client = AIOKafkaClient(**address.options())
@@ -55,7 +55,7 @@ class Cluster:
             try:
                 with explained(self._address):
                     await self._find_brokers()
-                    async with self.lookout.over(self._client):
+                    async with self.watchdog.over(self._client):
                         return await question()
             except Outage as failure:
                 outage, self._lost = failure, True

@@ -32,7 +32,7 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._group = address.prefix + group
         self._topic = address.prefix + topic
         self._name = f"megaflow-{time.time_ns()}"  # A partition that has no owner goes to the oldest.
-        self._dealer = StickyAssignor(self._topic)
+        self._assignor = StickyAssignor(self._topic)
         self._consumer: Any = None
         self._share: frozenset[int] | None = None
         self._settled = asyncio.Event()
@@ -104,7 +104,7 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
             # A request to join is held until a dead member's session ends, so it must be allowed longer than that.
             **self._address.options(client_id=self._name, request_timeout_ms=SESSION_MS + 2000),
             group_id=self._group,
-            partition_assignment_strategy=[self._dealer],
+            partition_assignment_strategy=[self._assignor],
             enable_auto_commit=False,
             session_timeout_ms=SESSION_MS,
             heartbeat_interval_ms=HEARTBEAT_MS,

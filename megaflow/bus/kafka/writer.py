@@ -22,21 +22,21 @@ class Writer:
         self._address = address
         self._cluster = cluster
         self._patience = patience
-        self._line: ProducerSession | None = None
+        self._session: ProducerSession | None = None
 
     async def close(self) -> None:
-        line, self._line = self._line, None
-        if line:
-            await line.cut()
+        session, self._session = self._session, None
+        if session:
+            await session.close()
 
     async def publish(self, messages: Sequence[Message], partitions: Sequence[int]) -> list[int]:
-        line = self._line = self._line or ProducerSession(self._address, self._cluster, self._patience)
+        session = self._session = self._session or ProducerSession(self._address, self._cluster, self._patience)
         try:
             with explained(self._address):
-                return await line.publish(messages, partitions)
+                return await session.publish(messages, partitions)
         except MegaFlowError:
             # A batch that failed leaves a hole in the producer's sequence, and the broker refuses all that follows.
-            if line is self._line:
+            if session is self._session:
                 await asyncio.shield(self.close())
             raise
 
@@ -47,13 +47,13 @@ class ProducerSession:
     def __init__(self, address: Address, cluster: Cluster, patience: float) -> None:
         self._address = address
         self._patience = patience
-        self._lookout = cluster.lookout
+        self._watchdog = cluster.watchdog
         self._broker = KafkaBroker(address.servers, security=address.security, logger=None)
         self._producer: Any = None
         self._started = asyncio.create_task(self._start(cluster))
         self._deadlines: set[asyncio.Timeout] = set()
 
-    async def cut(self) -> None:
+    async def close(self) -> None:
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)
@@ -68,7 +68,7 @@ class ProducerSession:
             self._deadlines.add(deadline)
             try:
                 await self._wait_for_start()
-                async with self._lookout.over(self._producer.client):
+                async with self._watchdog.over(self._producer.client):
                     for message, partition in zip(messages, partitions, strict=True):
                         receipts.append(await self._send(message, partition))
                         if len(receipts) > 1:  # A long list may wait for room many times, and is not stuck for that.

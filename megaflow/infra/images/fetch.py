@@ -52,9 +52,9 @@ class FetchContext:
     """What the fetches of one host share."""
 
     api: DockerApi
-    shelf: ImageCache
+    cache: ImageCache
     transfers: Transfers
-    turns: PullQueue
+    pulls: PullQueue
     has_bridge: bool
     architecture: str
     build_repository: str | None
@@ -64,16 +64,16 @@ class FetchContext:
 
     async def tidy(self) -> None:
         try:
-            await self.api.call(self.shelf.tidy)
+            await self.api.call(self.cache.tidy)
         except ENGINE_ERRORS as error:
             log.warning("the disk budget could not be checked", cause=cause(error))
 
 
 class Fetch:
-    def __init__(self, dock: FetchContext, key: str, timeout: float) -> None:
+    def __init__(self, host: FetchContext, key: str, timeout: float) -> None:
         self.ticket = PullTicket()
         self.has_brought = False
-        self._dock, self._key, self._timeout = dock, key, timeout
+        self._host, self._key, self._timeout = host, key, timeout
         self._leases: list[Lease] = []
         self._made: dict[str, str | None] = {}
         """What the latest try has brought, by names or ids, each with the tag that it got."""
@@ -89,15 +89,15 @@ class Fetch:
         return await self._require(source)
 
     async def build(self, context: Files, pack: Pack) -> LocalImage:
-        dock = self._dock
-        name = f"{self._key.partition(':')[2]}-{dock.architecture}"
-        shared = dock.build_repository and f"{dock.build_repository}:{name}"
+        host = self._host
+        name = f"{self._key.partition(':')[2]}-{host.architecture}"
+        shared = host.build_repository and f"{host.build_repository}:{name}"
         image = await self._if_current(await self._find(self._key, shared or self._key))
         if shared:
             image = image or await self._pull_shared(shared)
         async with AsyncExitStack() as stack:
-            if shared and dock.open_blobs and not image:
-                await stack.enter_async_context(build_lock(dock.open_blobs, name, self._timeout))
+            if shared and host.open_blobs and not image:
+                await stack.enter_async_context(build_lock(host.open_blobs, name, self._timeout))
                 image = await self._if_current(await self._find(self._key, shared)) or await self._pull_shared(shared)
             if not image:
                 image = await self._build(await pack(context))
@@ -114,16 +114,16 @@ class Fetch:
             self._made[source] = source
 
         transfer = Transfer(f"pull {source}", request, resolve_repository_name(source)[0], self._timeout, tries)
-        await self._dock.transfers.run(transfer, self._turn)
+        await self._host.transfers.run(transfer, self._turn)
 
     async def _build(self, tar: Content) -> LocalImage:
         bases = await asyncio.to_thread(base_images.named_in, tar)
         for base in bases:
             await self._get_base(base)
             with suppress(NotFound):
-                await self._dock.api.call(partial(self._hold, name=base))
-        label = json.dumps(await self._dock.api.call(partial(base_images.contents, names=bases)))
-        network = None if self._dock.has_bridge else "none"
+                await self._host.api.call(partial(self._hold, name=base))
+        label = json.dumps(await self._host.api.call(partial(base_images.contents, names=bases)))
+        network = None if self._host.has_bridge else "none"
         options = {"tag": self._key, "rm": True, "forcerm": True, "network_mode": network, "custom_context": True}
 
         def request(client: Any) -> Iterator[dict[str, Any]]:
@@ -133,7 +133,7 @@ class Fetch:
                     fileobj=reader(tar), labels={base_images.LABEL: label}, decode=True, **options
                 ):
                     if step := _STEP.fullmatch(entry.get("stream", "")):
-                        steps.append(self._dock.shelf.record.lease(step[1]))
+                        steps.append(self._host.cache.record.lease(step[1]))
                         self._made[f"sha256:{step[1]}"] = None
                     elif base := _BASE.fullmatch(entry.get("status", "")):
                         self._made[base[1]] = base[1]
@@ -145,7 +145,7 @@ class Fetch:
                     lease.close()
 
         transfer = Transfer("build the task's Dockerfile", request, None, self._timeout)
-        progress = await self._dock.transfers.run(transfer, self._turn)
+        progress = await self._host.transfers.run(transfer, self._turn)
         return replace(await self._require(self._key), build_log=progress.log)
 
     async def _pull_shared(self, shared: str) -> LocalImage | None:
@@ -161,21 +161,21 @@ class Fetch:
             return None
         for base in then:
             await self._get_base(base, is_needed=False)
-        now = await self._dock.api.call(partial(base_images.contents, names=list(then)))
+        now = await self._host.api.call(partial(base_images.contents, names=list(then)))
         return image if now.items() <= then.items() else None
 
     async def _get_base(self, name: str, *, is_needed: bool = True) -> None:
         """Pull it if the engine lacks it, and now and then again. A tag that the user has set is left as it is."""
-        dock, now = self._dock, time.monotonic()
-        is_due = dock.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now
+        host, now = self._host, time.monotonic()
+        is_due = host.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now
         if not (is_due or is_needed):
             return
-        found = await dock.api.call(partial(dock.shelf.holder, name=name))
+        found = await host.api.call(partial(host.cache.holder, name=name))
         if is_due:
-            dock.base_checks[name] = now
+            host.base_checks[name] = now
         if found is None and is_needed:
             await self._pull(name)
-        elif is_due and found != "user" and "@" not in name and (found or dock.build_repository):
+        elif is_due and found != "user" and "@" not in name and (found or host.build_repository):
             try:
                 await self._pull(name, tries=1)
             except ImageUnavailable as error:
@@ -185,29 +185,29 @@ class Fetch:
         repository, tag = shared.rsplit(":", 1)
 
         def request(client: Any) -> Iterator[dict[str, Any]]:
-            self._dock.shelf.note(client, client.inspect_image(image.id), None, tag=shared, is_new=False)
+            self._host.cache.note(client, client.inspect_image(image.id), None, tag=shared, is_new=False)
             client.tag(image.id, repository, tag)
             yield from client.push(repository, tag, stream=True, decode=True)
 
         registry = resolve_repository_name(repository)[0]
         try:
-            await self._dock.transfers.run(Transfer(f"push {shared}", request, registry, self._timeout, SHARING_TRIES))
+            await self._host.transfers.run(Transfer(f"push {shared}", request, registry, self._timeout, SHARING_TRIES))
         except ImageUnavailable as error:
             log.warning("other hosts must build this image too", cause=str(error))
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         """It lasts until there is room again, which bounds by how much the budget is passed."""
-        dock = self._dock
-        async with dock.turns.take(self.ticket):
-            before = await dock.api.call(dock.shelf.not_ours)
+        host = self._host
+        async with host.pulls.take(self.ticket):
+            before = await host.api.call(host.cache.not_ours)
             try:
                 yield
             finally:
                 with suppress(*ENGINE_ERRORS):
-                    await dock.api.call(lambda client: self._enter(client, before))
+                    await host.api.call(lambda client: self._enter(client, before))
             if self.ticket.is_needed:  # While it is held, a prefetch would push out what is more useful.
-                await dock.tidy()
+                await host.tidy()
 
     def _enter(self, client: Any, before: set[str]) -> None:
         """Put on the record what the try has brought, the steps and bases of a failed build too."""
@@ -216,23 +216,23 @@ class Fetch:
         for name, tag in reversed(list(made.items())):
             with suppress(NotFound):
                 found = self._hold(client, name)
-                self._dock.shelf.note(client, found, None, tag=tag, is_new=short(found["Id"]) not in before)
+                self._host.cache.note(client, found, None, tag=tag, is_new=short(found["Id"]) not in before)
 
     def _hold(self, client: Any, name: str) -> dict[str, Any]:
         image = client.inspect_image(name)["Id"]
-        self._leases.append(self._dock.shelf.record.lease(short(image)))
+        self._leases.append(self._host.cache.record.lease(short(image)))
         return dict(client.inspect_image(image))  # It may have been evicted just before the lease.
 
     async def _find(self, *names: str) -> LocalImage | None:
         def find(client: Any, held_as: str) -> LocalImage:
             found = self._hold(client, held_as)
-            self._dock.shelf.note(client, found, self._key, tag=None, is_new=False)
+            self._host.cache.note(client, found, self._key, tag=None, is_new=False)
             with_digest = pinned(self._key, found.get("RepoDigests") or [], held_as)
             return LocalImage(found["Id"], with_digest or found["Id"], found.get("Config") or {})
 
         for name in dict.fromkeys(names):
             with suppress(NotFound):
-                image = await self._dock.api.call(partial(find, held_as=name))
+                image = await self._host.api.call(partial(find, held_as=name))
                 while len(self._leases) > 1:  # The engine keeps an image's steps and base for it.
                     self._leases.pop(0).close()
                 return image

@@ -35,8 +35,8 @@ class _Loan:
 class Images:
     """Remembers only what is under way. The engine is the cache, so a failure or a pruned image is fetched again."""
 
-    def __init__(self, dock: FetchContext, mirrors: Mapping[str, str]) -> None:
-        self._dock, self._mirrors = dock, mirrors
+    def __init__(self, host: FetchContext, mirrors: Mapping[str, str]) -> None:
+        self._host, self._mirrors = host, mirrors
         self._under_way: dict[str, _Loan] = {}
         self._is_untidy = asyncio.Event()
         self._has_grown = False
@@ -44,11 +44,11 @@ class Images:
 
     @property
     def stock(self) -> dict[str, list[str]]:
-        return self._dock.shelf.stock
+        return self._host.cache.stock
 
     @property
     def is_full(self) -> bool:
-        return self._dock.shelf.is_full
+        return self._host.cache.is_full
 
     @asynccontextmanager
     async def borrow(
@@ -61,7 +61,7 @@ class Images:
             loan = self._join(build_key(wanted), timeout, lambda fetch: fetch.build(wanted, pack))
         loan.borrowers += 1
         if is_needed:
-            self._dock.turns.promote(loan.fetch.ticket)
+            self._host.pulls.promote(loan.fetch.ticket)
         try:
             yield await asyncio.shield(loan.task)
         finally:
@@ -75,7 +75,7 @@ class Images:
         def request(client: docker.APIClient) -> Iterator[dict[str, Any]]:
             # This client is never hung up on, so it tidies up after a cancelled push too.
             with (
-                self._dock.api.client(PUSH_SECONDS) as keeper,
+                self._host.api.client(PUSH_SECONDS) as keeper,
                 snapshot(keeper, container, origin.config, f"{repository}:{tag or 'latest'}"),
             ):
                 yield from client.push(repository, tag or "latest", stream=True, decode=True)
@@ -83,7 +83,7 @@ class Images:
         async with _as_sandbox_errors(f"push {name}"):
             registry = resolve_repository_name(repository)[0]
             transfer = Transfer(f"push {name}", request, registry, PUSH_SECONDS, UNREACHABLE_TRIES)
-            progress = await self._dock.transfers.run(transfer)
+            progress = await self._host.transfers.run(transfer)
         if not progress.digest:
             raise ImageUnavailable(f"cannot push {name}: the engine named no digest")
         return f"{name}@{progress.digest}"
@@ -97,7 +97,7 @@ class Images:
     async def settle(self) -> None:
         """Evict what the last sandboxes have kept over the budget."""
         if self.is_full or self._has_grown:
-            await self._dock.tidy()
+            await self._host.tidy()
 
     def _join(self, key: str, timeout: float, get: Callable[[Fetch], Awaitable[LocalImage]]) -> _Loan:
         def forget(task: asyncio.Task[LocalImage]) -> None:
@@ -109,7 +109,7 @@ class Images:
 
         if key in self._under_way and not self._under_way[key].task.done():
             return self._under_way[key]
-        fetch = Fetch(self._dock, key, timeout)
+        fetch = Fetch(self._host, key, timeout)
         loan = self._under_way[key] = _Loan(fetch, asyncio.create_task(self._get(key, fetch, get)))
         loan.task.add_done_callback(forget)
         return loan
@@ -118,7 +118,7 @@ class Images:
         async with _as_sandbox_errors(f"get the image {key}"):
             image = await get(fetch)
             is_awaited = not fetch.ticket.is_needed
-            await asyncio.to_thread(self._dock.shelf.expect, short(image.id), is_awaited=is_awaited)
+            await asyncio.to_thread(self._host.cache.expect, short(image.id), is_awaited=is_awaited)
         if key not in self.stock and not is_awaited:
             self._is_untidy.set()
         return image
@@ -134,7 +134,7 @@ class Images:
         """The timer is for what other processes and the user do to the engine."""
         while True:
             self._is_untidy.clear()
-            await self._dock.tidy()
+            await self._host.tidy()
             with suppress(TimeoutError):
                 async with asyncio.timeout(TIDY_SECONDS):
                     await self._is_untidy.wait()

@@ -148,7 +148,9 @@ async def test_with_no_budget_images_take_half_of_the_disk_that_is_left(docker_e
         pytest.skip("NOT TESTED: a borrowed engine's disk may be out of sight")
     empty, real = disk_of(docker_engine), shutil.disk_usage("/")
     size = 2 * room_for(gate, 2) * MB
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: real._replace(free=size - disk_of(docker_engine) + empty))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: real._replace(total=size, free=size - disk_of(docker_engine) + empty)
+    )
     async with gate.runtime() as runtime:
         for tag in "abc":
             await use(runtime, image=gate.image(tag, 4))

@@ -184,7 +184,7 @@ async def test_prefetches_wait_behind_sandboxes_until_one_is_needed(gate):
     names = {tag: gate.image(tag) for tag in ["first", "ahead", "promoted", "needed"]}
     gate.holds["first"] = asyncio.Event()
     async with gate.runtime(concurrent_pulls=1) as runtime:
-        waiting = runtime._images._dock.turns._waiting
+        waiting = runtime._images._host.pulls._waiting
         calls = [asyncio.create_task(use(runtime, image=names["first"]))]
         await eventually(lambda: gate.pulls)
         calls += [prefetching(runtime, names[tag]) for tag in ("ahead", "promoted")]
