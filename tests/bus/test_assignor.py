@@ -73,7 +73,7 @@ async def test_on_kafka_it_shares_a_group_with_a_worker_that_has_the_default_ass
     shares, changed = {}, asyncio.Event()
 
     async def take_part(name, assignor):
-        monkeypatch.setattr(group, "Dealer", assignor)
+        monkeypatch.setattr(group, "StickyAssignor", assignor)
         async with bus.join("crew", "spread") as membership:
             async for shares[name] in membership.assignments():
                 changed.set()

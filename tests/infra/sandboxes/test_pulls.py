@@ -230,7 +230,7 @@ async def test_the_stock_has_shared_layers_and_what_earlier_starts_fetched(docke
     docker_engine.client.images.remove(removed.image)
 
     async with gate.runtime() as runtime:
-        await eventually(runtime.stock)
+        await eventually(runtime.held_images)
         assert set(runtime.held_images()) == {environment.image_keys[0] for environment in environments}
         (base, own), (same, other) = runtime.held_images().values()
     assert base == same
