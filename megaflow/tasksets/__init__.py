@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from itertools import chain
 from pathlib import Path
 
@@ -38,7 +38,15 @@ def load(sources: Sequence[str], filters: Sequence[str] = (), slice: str | None 
 
 
 def _data_sets() -> list[rows.DataSet]:
-    return [*DATA_SETS, *(plugin.load() for plugin in entry_points(group="megaflow.data_sets"))]
+    return [*DATA_SETS, *map(_plugged_in, entry_points(group="megaflow.data_sets"))]
+
+
+def _plugged_in(plugin: EntryPoint) -> rows.DataSet:
+    try:
+        data_set: rows.DataSet = plugin.load()
+    except (ImportError, AttributeError) as error:
+        raise BadInput(f"the task set plug-in {plugin.value} does not load ({error}): mend or uninstall it") from error
+    return data_set
 
 
 def _distinct(tasks: Iterable[Loaded]) -> Iterator[Loaded]:

@@ -1,7 +1,11 @@
 """Which tasks the names on a command line stand for."""
 
+from importlib.metadata import EntryPoint
+
 import pytest
 
+from megaflow import tasksets
+from megaflow.schemas.errors import BadInput
 from megaflow.tasksets import load
 
 
@@ -110,3 +114,11 @@ def test_an_installed_package_adds_a_data_set(tmp_path, monkeypatch, write_rows,
 
     assert names(rows) == ["sphinx"]
     assert "Riddles (title, check)" in refusal(write_rows({"colour": "red"}))
+
+
+def test_a_plug_in_that_does_not_load_is_named(monkeypatch):
+    broken = EntryPoint("mine", "no_such_module:DATA_SET", "megaflow.data_sets")
+    monkeypatch.setattr(tasksets, "entry_points", lambda group: [broken])
+
+    with pytest.raises(BadInput, match="plug-in no_such_module:DATA_SET does not load"):
+        tasksets._data_sets()
