@@ -42,8 +42,9 @@ class EventRouter(KafkaRouter):
 
         def register(handler: HandlerT) -> HandlerT:
             subscriber = self.subscriber(topic, **{"auto_offset_reset": "earliest", **options})
-            subscriber(filter=lambda message: _type_of(message) != kind.type, decoder=_nothing)(_pass_over)
-            return subscriber(filter=lambda message: _type_of(message) == kind.type)(handler)  # type: ignore[no-any-return]
+            wrapped: HandlerT = subscriber(filter=lambda message: _type_of(message) == kind.type)(handler)
+            subscriber(decoder=_nothing)(_pass_over)
+            return wrapped
 
         return register
 

@@ -20,7 +20,7 @@ UNCHECKED = "no test could be made to fail, so the log was not checked for forge
 OFFLINE = re.compile(
     r"name resolution|not resolve (host|dep|plug)|name or service not known|network is unreachable|no such host"
     r"|gaierror|getaddrinfo|EAI_AGAIN|UnknownHostException|failed to (resolve|lookup|download)|dial (tcp|udp)"
-    r"|ConnectionError|NewConnectionError|URLError",
+    r"|ConnectionError|URLError",
     re.IGNORECASE,
 )
 """How programs say that there is no network."""

@@ -81,7 +81,7 @@ async def take_back(tree: WorkingTree) -> bool:
 
 async def solve(tree: WorkingTree, solution: Solution, pack: Pack) -> bool:
     await tree.sandbox.upload(await pack(solution.files), "/solution")
-    done = await tree.sandbox.run_apart("bash /solution/solve.sh", TIMEOUT, solution.variables, tree.user)
+    done = await tree.sandbox.run_apart(solution.command, TIMEOUT, {}, tree.user)
     return done.exit_code == 0
 
 
