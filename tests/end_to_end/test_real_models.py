@@ -16,9 +16,9 @@ from aiohttp.test_utils import TestServer as Listener
 from safetensors.numpy import load_file, save_file
 
 from megaflow import connect
-from megaflow.infra.checkpoints import fetch_original, stage
 from megaflow.infra.engines.http_client import HttpClient
 from megaflow.infra.engines.vllm import VllmEngine
+from megaflow.infra.weight_files import fetch_original, stage
 from megaflow.schemas.events import WeightsUpdated
 from megaflow.schemas.weights import INITIAL
 from tests.builders import write_task

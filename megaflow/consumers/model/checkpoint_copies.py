@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from megaflow.infra import checkpoints
+from megaflow.infra import weight_files
 from megaflow.infra.tensors import CONFIG, digest_of
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput
@@ -29,7 +29,7 @@ def folder_of(root: Path, deployment: str, model: str) -> Path:
 class Copies:
     """Each is at OFFSET/DIGEST. Since its content names it, no gateway can put other weights in its place."""
 
-    def __init__(self, folder: Path, remote: checkpoints.Remote) -> None:
+    def __init__(self, folder: Path, remote: weight_files.Remote) -> None:
         self._folder, self._remote = folder, remote
         self._made: dict[int, Copy] = {}
 
@@ -39,7 +39,7 @@ class Copies:
     async def of_update(self, offset: int, update: Checkpoint, live: e.WeightsLive | None, initial: str) -> Copy:
         """`initial` is the folder or name that the engine was started with."""
         if offset not in self._made or not self._made[offset].folder.exists():
-            like = self._place(live) if live else await checkpoints.original(initial)
+            like = self._place(live) if live else await weight_files.original(initial)
             is_comparable = like and (like / CONFIG).exists() and update.path != INITIAL
             self._made[offset] = await self._make(offset, update.path, initial, like if is_comparable else None)
         return self._made[offset]
@@ -73,9 +73,9 @@ class Copies:
         return self._folder / str(live.update) / (live.digest or "")
 
     async def _make(self, offset: int, path: str, initial: str, like: Path | None) -> Copy:
-        source = str(await checkpoints.fetch_original(initial)) if path == INITIAL else path
+        source = str(await weight_files.fetch_original(initial)) if path == INITIAL else path
         draft = self._folder / str(offset) / f"draft-{secrets.token_hex(8)}"
-        await checkpoints.stage(source, draft, self._remote, like)
+        await weight_files.stage(source, draft, self._remote, like)
         try:
             return await asyncio.to_thread(_name_by_content, draft)
         except OSError as error:

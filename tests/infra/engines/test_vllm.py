@@ -14,7 +14,7 @@ from megaflow.infra.engines import Inspection, ModelError
 from megaflow.infra.engines.vllm import TransformersEngine, VllmEngine
 from megaflow.infra.tensors import HEAD_SHARD
 from megaflow.schemas.models import Prompt, Sampling
-from tests.infra.test_checkpoints import write
+from tests.infra.test_weight_files import write
 
 IDS = [5, 6, 7]
 HELLO = Prompt(messages=[{"role": "user", "content": "Hi"}])

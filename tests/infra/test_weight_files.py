@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from megaflow.infra.blobs.s3 import S3Blobs
-from megaflow.infra.checkpoints import fetch_original, original, stage
 from megaflow.infra.tensors import HEAD, INDEX, SINGLE, add_tied_head, digest_of
+from megaflow.infra.weight_files import fetch_original, original, stage
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import S3Settings
 from tests.infra.blobs.conftest import signed_in  # noqa: F401

@@ -1,4 +1,4 @@
-"""Checkpoints, found and then copied to where an engine can load them, once they are known to be whole."""
+"""A model's weight files, found, checked, and copied to where an engine can load them."""
 
 import asyncio
 import re
