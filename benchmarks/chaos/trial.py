@@ -77,7 +77,7 @@ class Trial:
 
             await asyncio.wait_for(asyncio.gather(*(worker.until_up() for worker in self.workers)), STALL_SECONDS)
             queue = topics.requests(topics.DEFAULT_QUEUE)
-            await stream.send([stream.letter(queue, rollout, it, key=self.run) for rollout, it in requests.items()])
+            await stream.send([stream.outgoing(queue, rollout, it, key=self.run) for rollout, it in requests.items()])
             storm = tasks.create_task(Storm(targets, evidence).run())
             evidence.seconds = await self._wait_for_results(targets.tap)
             storm.cancel()

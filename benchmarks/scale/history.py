@@ -29,10 +29,10 @@ def _events(step: int) -> Iterator[e.Payload]:
 
 async def lengthen(stream: Stream, rollouts: Sequence[str], steps: int) -> None:
     events = [data for step in range(1, steps + 1) for data in _events(step)]
-    letters = []
+    outgoing = []
     for rollout in rollouts:
-        letters += [stream.letter(ROLLOUTS, rollout, data) for data in events]
-        if len(letters) >= AT_ONCE:
-            await stream.send(letters)
-            letters = []
-    await stream.send(letters)
+        outgoing += [stream.outgoing(ROLLOUTS, rollout, data) for data in events]
+        if len(outgoing) >= AT_ONCE:
+            await stream.send(outgoing)
+            outgoing = []
+    await stream.send(outgoing)

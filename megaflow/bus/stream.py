@@ -77,16 +77,16 @@ class Stream:
         self._store = store
         self._source = source
 
-    def letter(self, topic: str, subject: str, data: Payload, key: str | None = None) -> OutgoingEvent:
+    def outgoing(self, topic: str, subject: str, data: Payload, key: str | None = None) -> OutgoingEvent:
         return OutgoingEvent(topic, key or subject, Event.new(self._source, subject, data))
 
-    async def send(self, letters: Sequence[OutgoingEvent]) -> list[int]:
-        """Return the letters' offsets once they are stored. An outage may store some twice."""
-        messages = [Message(topic, key, await self._encode(event)) for topic, key, event in letters]
+    async def send(self, events: Sequence[OutgoingEvent]) -> list[int]:
+        """Return their offsets once they are stored. An outage may store some twice."""
+        messages = [Message(topic, key, await self._encode(event)) for topic, key, event in events]
         return await persist(self.bus.publish, messages) if messages else []
 
     async def post(self, topic: str, subject: str, data: Payload) -> int:
-        (offset,) = await self.send([self.letter(topic, subject, data)])
+        (offset,) = await self.send([self.outgoing(topic, subject, data)])
         return offset
 
     async def spans(self, topic: str) -> dict[int, Span]:
@@ -158,8 +158,8 @@ class Stream:
             excerpt=record.value[:500].decode(errors="replace"),
             blob=blob,
         )
-        letter_id = digest(blob)[:10]
-        await self.send([self.letter(topics.DEAD_LETTERS, letter_id, data).with_id(letter_id)])
+        event_id = digest(blob)[:10]
+        await self.send([self.outgoing(topics.DEAD_LETTERS, event_id, data).with_id(event_id)])
 
     async def was_rejected(self, record: Record) -> bool:
         return await persist(self._store.get, self._dead_letter_key(record)) is not None

@@ -67,7 +67,7 @@ class Tracker:
         """Each still gets a result: `cancelled`, unless it ended first."""
         self._background.check()
         stream = self._stream
-        await stream.send([stream.letter(topics.SLOTS, it, e.CancelRequested(rollout=it)) for it in rollout_ids])
+        await stream.send([stream.outgoing(topics.SLOTS, it, e.CancelRequested(rollout=it)) for it in rollout_ids])
 
     async def withdraw(self, starting: asyncio.Task[dict[str, Pending]]) -> None:
         """Cancel what a start sends, once it has: a cancellation covers only the requests that are queued."""

@@ -51,11 +51,11 @@ class WeightHistories(defaultdict[str, WeightHistory]):
 News = e.WeightsUpdated | e.WeightsLoaded | e.WeightsLive | e.WeightsFailed | e.WeightsRevoked
 
 
-def letter_of(stream: Stream, data: News, replica: str = "") -> OutgoingEvent:
+def weights_event(stream: Stream, data: News, replica: str = "") -> OutgoingEvent:
     """The key is what compaction keeps one of."""
-    return stream.letter(CONTROL, data.model, data, key="/".join(filter(None, [data.type, data.model, replica])))
+    return stream.outgoing(CONTROL, data.model, data, key="/".join(filter(None, [data.type, data.model, replica])))
 
 
 async def announce(stream: Stream, data: News, replica: str = "") -> int:
-    (offset,) = await stream.send([letter_of(stream, data, replica)])
+    (offset,) = await stream.send([weights_event(stream, data, replica)])
     return offset

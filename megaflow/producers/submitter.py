@@ -80,7 +80,7 @@ async def send_requests(
 ) -> None:
     topic, unsent = topics.requests(queue), iter(requests)
     while batch := list(islice(unsent, SEND_BATCH)):
-        await stream.send([stream.letter(topic, it.rollout_id, it, key=it.run) for it in batch])
+        await stream.send([stream.outgoing(topic, it.rollout_id, it, key=it.run) for it in batch])
         on_sent(batch)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from megaflow.bus.stream import Stream
-from megaflow.consumers.weight_events import WeightHistories, letter_of
+from megaflow.consumers.weight_events import WeightHistories, weights_event
 from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.projections.status import workers
 from megaflow.schemas import events as e
@@ -58,9 +58,9 @@ async def publish(stream: Stream, histories: WeightHistories, update: e.WeightsU
     if live and update.rank < live.rank:
         raise BadInput(f"version {live.version} of {update.model!r} is live: {advice}")
 
-    letter = letter_of(stream, update)
-    await stream.send([letter])
-    waiting, misses = asyncio.create_task(_verdict(stream, update, letter.event.id, offset, advice)), 0
+    outgoing = weights_event(stream, update)
+    await stream.send([outgoing])
+    waiting, misses = asyncio.create_task(_verdict(stream, update, outgoing.event.id, offset, advice)), 0
     try:
         while not (await asyncio.wait([waiting], timeout=LOOK_INTERVAL))[0]:
             is_up = any("gateway" in beat.roles for beat in (await workers(stream)).values())

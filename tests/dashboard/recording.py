@@ -31,7 +31,7 @@ def on_deployment(home, act, queues=()):
 
 def post(home, topic, *pairs):
     """Each pair is a subject and its data."""
-    return on_deployment(home, lambda it: it.stream.send([it.stream.letter(topic, *pair) for pair in pairs]))
+    return on_deployment(home, lambda it: it.stream.send([it.stream.outgoing(topic, *pair) for pair in pairs]))
 
 
 class Recording(Story):

@@ -17,13 +17,13 @@ from tests.builders import request, task
 from tests.services.cli import wait_until
 
 
-def post(megaflow, run, *letters):
+def post(megaflow, run, *outgoing):
     """To the run's own log. In a thread, since Playwright holds this one's event loop."""
 
     async def send():
         settings = Settings(home=megaflow.home)
         async with connect(settings, run_log(settings, run)) as deployment:
-            await deployment.stream.send([deployment.stream.letter(*it) for it in letters])
+            await deployment.stream.send([deployment.stream.outgoing(*it) for it in outgoing])
 
     with ThreadPoolExecutor() as thread:
         thread.submit(asyncio.run, send()).result()
@@ -31,13 +31,13 @@ def post(megaflow, run, *letters):
 
 def sketch(megaflow, run, outcomes, retry=0):
     """Each task has a list, for each sample a reward, a cause with its error, "running" or "waiting". Returns ids."""
-    letters, ids = [], {}
+    outgoing, ids = [], {}
     for name, samples in outcomes.items():
         for sample, outcome in enumerate(samples):
             asked = request(run=run, task=task(name), sample=sample, retry=retry)
             ids[name, sample] = asked.rollout_id
-            letters += [(topic, asked.rollout_id, data) for topic, data in _life(asked, outcome)]
-    post(megaflow, run, *letters)
+            outgoing += [(topic, asked.rollout_id, data) for topic, data in _life(asked, outcome)]
+    post(megaflow, run, *outgoing)
     return ids
 
 

@@ -63,7 +63,7 @@ async def test_queues_past_the_limit_add_up_as_other(tmp_path):
     settings, names = Settings(home=tmp_path), [f"queue-{number}" for number in range(gauges.MAX_QUEUES + 9)]
     async with connect(settings, queues=names) as deployment:
         stream = deployment.stream
-        await stream.send([stream.letter(topics.requests(name), "rollout", request()) for name in names])
+        await stream.send([stream.outgoing(topics.requests(name), "rollout", request()) for name in names])
         scheduler = Scheduler(stream, deployment.blobs, Roster(stream, "worker"), settings)
         readings = await gauges.of_queues(scheduler, Names(["default"], gauges.MAX_QUEUES))
 

@@ -221,6 +221,6 @@ async def test_workers_are_found_however_many_heartbeats_came_since_theirs(embed
     async with connect(embedded) as deployment:
         stream, beat = deployment.stream, e.Heartbeat(roles=["host"])
         await send(embedded, *[(topics.HEARTBEATS, at(0, beat, "long-gone"))] * 3000)
-        letters = [stream.letter(topics.HEARTBEATS, f"host-{number}", beat) for number in range(1000)]
-        await stream.send([*letters, stream.letter(topics.HEARTBEATS, "host-0", e.Heartbeat(state="stopped"))])
+        outgoing = [stream.outgoing(topics.HEARTBEATS, f"host-{number}", beat) for number in range(1000)]
+        await stream.send([*outgoing, stream.outgoing(topics.HEARTBEATS, "host-0", e.Heartbeat(state="stopped"))])
         assert (await workers(stream)).keys() == {f"host-{number}" for number in range(1, 1000)}

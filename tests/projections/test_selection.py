@@ -46,8 +46,8 @@ async def test_only_the_topics_that_can_hold_a_type_are_read(stream):
     ids=lambda it: next(iter(it)),
 )
 async def test_what_is_filtered_out_is_not_parsed(stream, monkeypatch, selection):
-    wanted = stream.letter("rollouts", MINE.rollout_id, e.EnvReady(sandbox=1, seconds=1))
-    unwanted = stream.letter("rollouts", OTHER.rollout_id, e.RolloutClosed(slot=1))
+    wanted = stream.outgoing("rollouts", MINE.rollout_id, e.EnvReady(sandbox=1, seconds=1))
+    unwanted = stream.outgoing("rollouts", OTHER.rollout_id, e.RolloutClosed(slot=1))
     await stream.send([wanted.with_id("wanted", "2026-01-01T12:00:00Z"), unwanted.with_id("x", "2026-01-01T11:00:00Z")])
     opened, really_open = [], stream.open
     monkeypatch.setattr(stream, "open", lambda record: opened.append(record) or really_open(record))

@@ -139,7 +139,7 @@ class World:
         """Sent without repeats, as a stale pause that lands after its resumption would rightly hold the run."""
 
         async def write(data):
-            self.log.append(topics.SLOTS, "b", self._client.letter(topics.SLOTS, "b", data).event.encode())
+            self.log.append(topics.SLOTS, "b", self._client.outgoing(topics.SLOTS, "b", data).event.encode())
 
         await write(e.RunPaused(run="b", cause="by_hand"))
         self._later(self.chance.uniform(0, 8), lambda: write(e.RunResumed(run="b")))

@@ -215,13 +215,13 @@ class OwnedPartition:
         if not self._is_caught_up(self._window.position):
             return
         due, self._due = self._due, {}
-        letters: list[OutgoingEvent] = []
+        outgoing: list[OutgoingEvent] = []
         for live in due.values():
             try:
-                letters += self._advance(live)
+                outgoing += self._advance(live)
             except Exception as error:
                 self._tasks.create_task(self._give_up(live, error))
-        await self._stream.send(letters)
+        await self._stream.send(outgoing)
 
     def _advance(self, live: LiveRollout) -> list[OutgoingEvent]:
         rollout = live.rollout
@@ -263,10 +263,10 @@ class OwnedPartition:
         wanted = {_identity(send.data): send for send in sends}
         fresh = [send for identity, send in wanted.items() if identity not in live.sent]
         live.sent = set(wanted)
-        return self._letters(live, fresh)
+        return self._outgoing(live, fresh)
 
-    def _letters(self, live: LiveRollout, sends: list[Send]) -> list[OutgoingEvent]:
-        return [self._stream.letter(topic, live.rollout.id, data, key=host) for topic, data, host in sends]
+    def _outgoing(self, live: LiveRollout, sends: list[Send]) -> list[OutgoingEvent]:
+        return [self._stream.outgoing(topic, live.rollout.id, data, key=host) for topic, data, host in sends]
 
     def _set_job(self, live: LiveRollout, key: Hashable, job: Job | None = None) -> None:
         """A rollout has one job at a time. One that is wanted again goes on undisturbed."""
@@ -312,10 +312,10 @@ class OwnedPartition:
     async def _finish(self, live: LiveRollout, closes: list[Send]) -> None:
         """Each part is safe to repeat, and the rollout stays in the window until the last one has been read back."""
         rollout, slot, cost = live.rollout, live.rollout.slot, charge(live.rollout)
-        await self._stream.send(self._letters(live, closes))
+        await self._stream.send(self._outgoing(live, closes))
         result = live.result = live.result or await self._store(rollout)
 
-        await self._stream.send([self._stream.letter(RESULTS, rollout.id, result).with_id(rollout.id)])
+        await self._stream.send([self._stream.outgoing(RESULTS, rollout.id, result).with_id(rollout.id)])
         if slot != NO_SLOT:
             error = result.error and result.error[:500]
             freed = e.SlotFreed(number=slot, task=result.task, cause=result.cause, error=error, cost=cost)

@@ -29,14 +29,14 @@ async def account_for(stream: Stream, blobs: Blobs, topic: str, partition: int, 
 def failure(stream: Stream, rollout: str, slot: Slot, request: Request | None, topic: str) -> list[OutgoingEvent]:
     """Its worker may know nothing of it, so it is started again in order to be ended. A stored result stands."""
     stand_in = request.stand_in() if request else slot.identity and slot.identity.stand_in(slot.run)
-    letters = []
+    outgoing = []
     if slot.host and slot.wanted:
-        letters.append(stream.letter(HOSTS, rollout, e.Close(sandbox=slot.wanted.sandbox), key=slot.host))
+        outgoing.append(stream.outgoing(HOSTS, rollout, e.Close(sandbox=slot.wanted.sandbox), key=slot.host))
     if not stand_in:
-        return [*letters, stream.letter(SLOTS, rollout, e.SlotFreed(number=slot.number))]
+        return [*outgoing, stream.outgoing(SLOTS, rollout, e.SlotFreed(number=slot.number))]
     failed = e.RolloutFailed(cause=Cause.EVENTS_LOST, detail=f"the broker deleted events on {topic} that it needed")
     admitted = e.RolloutAdmitted(slot=slot.number, request=stand_in)
-    return [*letters, stream.letter(ROLLOUTS, rollout, admitted), stream.letter(ROLLOUTS, rollout, failed)]
+    return [*outgoing, stream.outgoing(ROLLOUTS, rollout, admitted), stream.outgoing(ROLLOUTS, rollout, failed)]
 
 
 class LostEvents:

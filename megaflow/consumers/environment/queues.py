@@ -95,7 +95,7 @@ async def carry_out(sweeps: Sequence[Sweep], stream: Stream) -> None:
     The sweeps differ only in their rollouts.
     """
     sweep, rollouts = sweeps[0], {it.rollout for it in sweeps}
-    letters: list[OutgoingEvent] = []
+    outgoing: list[OutgoingEvent] = []
     for queue, end in (sweep.until or {}).items():
         topic = topics.requests(queue)
         kept = (await stream.spans(topic))[0]
@@ -106,14 +106,14 @@ async def carry_out(sweeps: Sequence[Sweep], stream: Stream) -> None:
                 if not isinstance(request, e.RolloutRequested):
                     continue
                 if request.run == sweep.run or request.rollout_id in rollouts:
-                    letters.append(_letter(sweep, stream, topic, request))
-                if len(letters) >= SWEEP_BATCH:
-                    await stream.send(letters)
-                    letters = []
-    await stream.send(letters)
+                    outgoing.append(_outgoing(sweep, stream, topic, request))
+                if len(outgoing) >= SWEEP_BATCH:
+                    await stream.send(outgoing)
+                    outgoing = []
+    await stream.send(outgoing)
 
 
-def _letter(sweep: Sweep, stream: Stream, topic: str, request: e.RolloutRequested) -> OutgoingEvent:
+def _outgoing(sweep: Sweep, stream: Stream, topic: str, request: e.RolloutRequested) -> OutgoingEvent:
     if sweep.purpose == "cancel":
-        return stream.letter(topics.ROLLOUTS, request.rollout_id, e.RolloutCancelled(request=request))
-    return stream.letter(topic, request.rollout_id, request, key=request.run)
+        return stream.outgoing(topics.ROLLOUTS, request.rollout_id, e.RolloutCancelled(request=request))
+    return stream.outgoing(topic, request.rollout_id, request, key=request.run)

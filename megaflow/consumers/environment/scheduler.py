@@ -139,42 +139,42 @@ class SchedulerLeader:
     async def _take_turn(self) -> None:
         """Only one set of proposals is out at a time, so each is made from the true ledger."""
         entries = await self._acceptances()
-        letters = await self._announcements()
+        outgoing = await self._announcements()
         for name, queue in self._queues.items():
             queue.forget_before(self._ledger.position(name))
         self._start_sweeps()
 
         entries += self._admissions()
         entries += place(self._ledger, self._roster.present(), self._scheduler.locality, self._warmer.hosts)
-        offsets = await self._stream.send(letters + [self._stream.letter(SLOTS, *entry) for entry in entries])
+        offsets = await self._stream.send(outgoing + [self._stream.outgoing(SLOTS, *entry) for entry in entries])
         if entries:
             await self._read_back(offsets[-1])
 
     async def _announcements(self) -> list[OutgoingEvent]:
-        letters = []
+        outgoing = []
         while self._news:
             news, self._news = self._news, {}
             for rollout in news:
                 if slot := self._ledger.slots.get(rollout):
-                    letters += await self._announce(rollout, slot)
-        return letters
+                    outgoing += await self._announce(rollout, slot)
+        return outgoing
 
     async def _announce(self, rollout: str, slot: Slot) -> list[OutgoingEvent]:
-        letters = []
+        outgoing = []
         if slot.wanted is None:
             request = await self._queue(slot.queue).request_at(slot.offset)
             if request is None or request.rollout_id != rollout:
                 log.error("a slot's request is no longer in its queue", rollout=rollout, queue=slot.queue)
                 return failure(self._stream, rollout, slot, None, topics.requests(slot.queue))
-            admitted = self._stream.letter(ROLLOUTS, rollout, e.RolloutAdmitted(slot=slot.number, request=request))
-            letters.append(admitted.with_id(f"{rollout}-admitted-{slot.number}", slot.taken))
+            admitted = self._stream.outgoing(ROLLOUTS, rollout, e.RolloutAdmitted(slot=slot.number, request=request))
+            outgoing.append(admitted.with_id(f"{rollout}-admitted-{slot.number}", slot.taken))
         elif slot.host:
             where = e.EnvPlaced(sandbox=slot.wanted.sandbox, host=slot.host, instance=slot.instance, price=slot.price)
-            placed = self._stream.letter(ROLLOUTS, rollout, where)
-            letters.append(placed.with_id(f"{rollout}-placed-{slot.number}-{slot.wanted.sandbox}"))
+            placed = self._stream.outgoing(ROLLOUTS, rollout, where)
+            outgoing.append(placed.with_id(f"{rollout}-placed-{slot.number}-{slot.wanted.sandbox}"))
         if slot.cancelled:
-            letters.append(self._stream.letter(ROLLOUTS, rollout, e.RolloutCancelled()))
-        return letters
+            outgoing.append(self._stream.outgoing(ROLLOUTS, rollout, e.RolloutCancelled()))
+        return outgoing
 
     def _admissions(self) -> list[Entry]:
         if any(sweep.until is None for sweep in self._ledger.sweeps.values()):
@@ -208,7 +208,7 @@ class SchedulerLeader:
 
     async def _sweep(self, sweeps: dict[int, Sweep]) -> None:
         await carry_out(list(sweeps.values()), self._stream)
-        await self._stream.send([self._stream.letter(SLOTS, "sweeps", e.SweepFinished(sweep=key)) for key in sweeps])
+        await self._stream.send([self._stream.outgoing(SLOTS, "sweeps", e.SweepFinished(sweep=key)) for key in sweeps])
 
     def _queue(self, name: str) -> Queue:
         if name not in self._queues:
@@ -236,7 +236,7 @@ class SchedulerLeader:
     def _prefetches(self) -> list[OutgoingEvent]:
         hosts, locality = self._roster.present(), self._scheduler.locality
         return [
-            self._stream.letter(HOSTS, host, command)
+            self._stream.outgoing(HOSTS, host, command)
             for queue in self._queues
             for host, command in self._prefetcher.choose(self._ledger, hosts, locality, self._coming(queue))
         ]
@@ -245,7 +245,7 @@ class SchedulerLeader:
         roster, ahead = self._roster, self._scheduler.settings.warm_sandboxes
         coming = (request for queue in self._queues for request in islice(self._coming(queue), ahead))
         chosen = self._warmer.choose(self._ledger, roster.present(), self._scheduler.locality, coming, roster.now)
-        return [self._stream.letter(HOSTS, rollout, warm, key=host) for rollout, host, warm in chosen]
+        return [self._stream.outgoing(HOSTS, rollout, warm, key=host) for rollout, host, warm in chosen]
 
     async def _refuse_unplaceable(self) -> None:
         hosts = [beat for beat in self._roster.present(SILENT).values() if beat.kind or beat.shapes]
@@ -254,7 +254,7 @@ class SchedulerLeader:
         wanted = [
             (rollout, slot.wanted) for rollout, slot in self._ledger.usage.unplaced.items() if hosts and slot.wanted
         ]
-        unplaceable, letters = {}, []
+        unplaceable, outgoing = {}, []
         for rollout, sandbox in wanted:
             has_kind = not kinds or any(kind.serves(sandbox.needs, sandbox.kind) for kind in kinds)
             is_launchable = has_kind and any(map(sandbox.size.fits, shapes))
@@ -268,9 +268,9 @@ class SchedulerLeader:
                 detail = f"{nobody} a {sandbox.kind or 'working'} sandbox with {sandbox.size}"
                 detail += f", of a kind that supports {' and '.join(sandbox.needs)}" if sandbox.needs else ""
                 loss = e.EnvLost(sandbox=sandbox.sandbox, cause=Cause.NO_HOST, detail=detail)
-                letters.append(self._stream.letter(ROLLOUTS, rollout, loss))
+                outgoing.append(self._stream.outgoing(ROLLOUTS, rollout, loss))
         self._unplaceable = unplaceable
-        await self._stream.send(letters)
+        await self._stream.send(outgoing)
 
     async def _save_snapshots(self) -> None:
         while True:

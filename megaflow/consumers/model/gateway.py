@@ -201,14 +201,14 @@ class Gateway:
         data = e.CallAnswered(model=call.model, reply=reply, seconds=answer.seconds + answer.stalled)
         if self.on_event:
             self.on_event(call.model, data)
-        await self._unrecorded.put(self._stream.letter(CALLS, uuid4().hex, data))
+        await self._unrecorded.put(self._stream.outgoing(CALLS, uuid4().hex, data))
 
     async def _record(self) -> None:
         while True:
-            letters = [await self._unrecorded.get()]
-            letters += [self._unrecorded.get_nowait() for _ in range(self._unrecorded.qsize())]
-            await self._stream.send(letters)
-            for _ in letters:
+            outgoing = [await self._unrecorded.get()]
+            outgoing += [self._unrecorded.get_nowait() for _ in range(self._unrecorded.qsize())]
+            await self._stream.send(outgoing)
+            for _ in outgoing:
                 self._unrecorded.task_done()
 
 

@@ -105,7 +105,7 @@ class Rates:
         """Correct a booking by what the call really took."""
         if seconds := _seconds(more_tokens, rate.tokens_per_minute):
             settled = e.RateSettled(at=time.time(), token_seconds=seconds)
-            await self._stream.send([self._stream.letter(RATES, model, settled, key=rate.timetable)])
+            await self._stream.send([self._stream.outgoing(RATES, model, settled, key=rate.timetable)])
 
     def _rate(self, model: str, endpoint: Endpoint) -> Rate:
         timetable, requests, tokens = self._changed.get(model, (model, None, None))
@@ -119,18 +119,18 @@ class Rates:
             request_seconds=_seconds(1, rate.requests_per_minute),
             token_seconds=_seconds(tokens, rate.tokens_per_minute),
         )
-        letter = self._stream.letter(RATES, model, booking, key=rate.timetable)
-        start = self._starts[letter.event.id] = asyncio.Future()
+        outgoing = self._stream.outgoing(RATES, model, booking, key=rate.timetable)
+        start = self._starts[outgoing.event.id] = asyncio.Future()
         try:
-            await self._stream.send([letter])
+            await self._stream.send([outgoing])
             return await start
         finally:
-            del self._starts[letter.event.id]
+            del self._starts[outgoing.event.id]
 
 
 async def set_rate(stream: Stream, model: str, rate: e.RateSet) -> int:
     """The key is what compaction keeps one of."""
-    (offset,) = await stream.send([stream.letter(CONTROL, model, rate, key=f"{rate.type}/{model}")])
+    (offset,) = await stream.send([stream.outgoing(CONTROL, model, rate, key=f"{rate.type}/{model}")])
     return offset
 
 

@@ -54,7 +54,7 @@ class Worker:
         self._stream, self._answers, self._heard = stream, answers, []
 
     async def send(self, *commands, host="host", rollout="rollout"):
-        await self._stream.send([self._stream.letter(HOSTS, rollout, command, key=host) for command in commands])
+        await self._stream.send([self._stream.outgoing(HOSTS, rollout, command, key=host) for command in commands])
 
     async def answer(self):
         self._heard = self._heard or await anext(self._answers)

@@ -161,7 +161,7 @@ class FleetLeader:
             await self._has_read.wait_for(lambda: self._folds[topic].offset > offset)
 
     async def _write(self, topic: str, entries: Iterable[Entry]) -> None:
-        if offsets := await self._stream.send([self._stream.letter(topic, *entry) for entry in entries]):
+        if offsets := await self._stream.send([self._stream.outgoing(topic, *entry) for entry in entries]):
             await self._read_back(topic, offsets[-1])
 
     async def _take_turn(self) -> None:
@@ -173,7 +173,7 @@ class FleetLeader:
                 log.warning("giving up on an instance", instance=instance, cause=data.detail)
         await self._write(INSTANCES, plan.instances)
         await self._write(SLOTS, plan.slots)
-        await self._stream.send([self._stream.letter(HOSTS, *entry) for entry in plan.hosts])
+        await self._stream.send([self._stream.outgoing(HOSTS, *entry) for entry in plan.hosts])
         self._plan = plan
         self._has_planned.set()
         self._has_planned.clear()

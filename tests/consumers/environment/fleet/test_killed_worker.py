@@ -47,7 +47,7 @@ async def test_killing_the_worker_in_a_launch_of_2500_leaks_and_doubles_none(meg
 
     async with connect(Settings(bus=kafka_url, home=megaflow.home)) as deployment:
         stream = deployment.stream
-        await stream.send([stream.letter(SLOTS, *it) for it in demand(Ledger(), rollouts, cpus(1), "ephemeral")])
+        await stream.send([stream.outgoing(SLOTS, *it) for it in demand(Ledger(), rollouts, cpus(1), "ephemeral")])
 
         # The first dies when its eighth call has launched instances of which it has not heard, and lists lag.
         fake_ecs.lists_at_once = False
@@ -62,7 +62,7 @@ async def test_killing_the_worker_in_a_launch_of_2500_leaks_and_doubles_none(meg
         await subjects(stream, INSTANCES, e.LaunchAnswered, BURST // 100)
         assert len(fake_ecs.machines) == BURST
 
-        await stream.send([stream.letter(SLOTS, it, e.SlotFreed(number=n)) for n, it in enumerate(rollouts)])
+        await stream.send([stream.outgoing(SLOTS, it, e.SlotFreed(number=n)) for n, it in enumerate(rollouts)])
         forgotten = await subjects(stream, SLOTS, e.InstanceForgotten, BURST)
         assert not fake_ecs.machines
         assert forgotten == {machine.id for machine in fake_ecs.launched}
