@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, NonNegativeInt, RootModel, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.infra.json_bodies import Shape
+from megaflow.schemas.errors import BadInput, as_bad_input
 
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
@@ -23,8 +24,6 @@ HEAD_SHARD = "lm_head.safetensors"
 EMBEDDINGS = ("model.embed_tokens.weight", "model.language_model.embed_tokens.weight")
 MAX_HEADER_BYTES = 100_000_000
 CHUNK_BYTES = 2**22
-
-Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class ModelConfig(BaseModel):
@@ -46,8 +45,7 @@ class Tensor(BaseModel):
         return self.data_offsets[1] - self.data_offsets[0]
 
 
-class Header(RootModel[dict[str, Tensor | dict[str, str] | None]]):
-    pass
+Header = RootModel[dict[str, Tensor | dict[str, str] | None]]
 
 
 def config_of(folder: Path) -> ModelConfig:
@@ -136,10 +134,8 @@ def _index_of(folder: Path) -> ShardIndex:
 
 
 def _parse(name: str, content: bytes, shape: type[Shape]) -> Shape:
-    try:
+    with as_bad_input(f"{name} is corrupt"):
         return shape.model_validate_json(content)
-    except ValidationError as error:
-        raise BadInput(f"{name} is corrupt: {explain(error)}") from None
 
 
 def _chunks(path: Path, start: int, size: int) -> Iterator[bytes]:

@@ -1,5 +1,8 @@
 """The errors that cross module borders."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 
@@ -27,3 +30,16 @@ def explain(error: ValidationError) -> str:
         for problem in error.errors(include_url=False, include_input=False)[:3]
     ]
     return "; ".join(problems)
+
+
+@contextmanager
+def as_bad_input(place: object = "", *others: type[Exception]) -> Iterator[None]:
+    """Turn a wrong field, a file that cannot be used, or one of `others` into a `BadInput` that says where."""
+    try:
+        yield
+    except ValidationError as error:
+        raise BadInput(f"{place}: {explain(error)}" if place else explain(error)) from None
+    except OSError as error:
+        raise BadInput(f"{error.filename or place}: {error.strerror or error}") from error
+    except others as error:
+        raise BadInput(f"{place}: {error}") from error

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from megaflow.schemas.base import Count, Price, Section
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.tasks import Environment
 from megaflow.schemas.toml import parse_toml
 
@@ -65,12 +65,8 @@ class Inputs(Section):
 
 
 def read_inputs(path: Path) -> Inputs:
-    try:
+    with as_bad_input(path, ValueError):
         inputs = Inputs.model_validate(parse_toml(path.read_text(encoding="utf-8-sig")))
-    except ValidationError as error:
-        raise BadInput(f"{path}: {explain(error)}") from None
-    except (OSError, ValueError) as error:
-        raise BadInput(f"{path}: {error}") from None
     if not inputs.model_fields_set:
         raise BadInput(f"{path} sets no input: for the paper's, leave out --inputs")
     return inputs

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from megaflow.infra.scratch import scratch
-from megaflow.schemas.errors import BadInput
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.tasksets import (
     harbor,
     hub,
@@ -60,7 +60,7 @@ def _distinct(tasks: Iterable[Loaded]) -> Iterator[Loaded]:
 
 
 def _candidates(source: str) -> Iterator[TaskCandidate]:
-    try:
+    with as_bad_input(source):
         if source.lower() == "examples":  # First, since many repositories have a folder of that name, as ours does.
             yield from _on_disk(EXAMPLES)
         elif source and Path(source).exists():
@@ -70,8 +70,6 @@ def _candidates(source: str) -> Iterator[TaskCandidate]:
         else:
             hint = f"; for a Hugging Face data set, write hf:{source}" if hub.is_bare_name(source) else ""
             raise BadInput(f"{source or repr(source)}: no such file or folder{hint}")
-    except OSError as error:
-        raise BadInput(f"{error.filename or source}: {error.strerror}") from error
 
 
 def _on_disk(path: Path) -> Iterator[TaskCandidate]:

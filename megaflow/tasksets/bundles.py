@@ -11,7 +11,7 @@ from typing import IO
 from pydantic_core import PydanticSerializationError, to_json
 
 from megaflow.infra.spool import Content, Spool, sha256
-from megaflow.schemas.errors import BadInput
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.files import MAX_ARCHIVE_BYTES, Archive, Files
 
 MAX_INLINE_BYTES = 64 * 2**10
@@ -104,10 +104,8 @@ def _header(entry: FileEntry, size: int) -> tarfile.TarInfo:
 
 
 def _remake(entries: Sequence[FileEntry], archive: Archive, where: str) -> Spool:
-    try:
+    with as_bad_input(where):
         tar = _tar(entries)
-    except OSError as error:
-        raise BadInput(f"{error.filename or where}: {error.strerror or error}") from error
     if sha256(tar) != archive.sha256:
         raise BadInput(f"{where}: changed while it was being read; try again")
     return tar

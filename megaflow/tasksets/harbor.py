@@ -1,7 +1,6 @@
 """Finds Harbor task folders and reads them."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,9 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.tasks import Solution, Stage, Task, Verifier
 from megaflow.tasksets import folders, harbor_config
 from megaflow.tasksets.bundles import Bundler, FileEntry
@@ -56,11 +53,9 @@ def _candidate(folder: Path) -> TaskCandidate:
 
 
 def _load(folder: Path, config: TaskConfig | None) -> Loaded:
-    try:
+    with as_bad_input(folder):
         reader = _Reader(folder, config or _config(folder), Bundler(str(folder)))
         return Loaded(reader.read(), str(folder), reader.bundler.archives)
-    except OSError as error:
-        raise BadInput(f"{error.filename or folder}: {error.strerror}") from error
 
 
 def _find(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
@@ -87,14 +82,8 @@ def _required(folder: Path, name: str, task: Path) -> Path:
 
 def _config(task: Path) -> TaskConfig:
     path = _required(task, "task.toml", task)
-    try:
+    with as_bad_input(path, ValueError):
         return harbor_config.parse(folders.text(path, task, MAX_CONFIG_BYTES))
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{path}: broken TOML: {error}") from error
-    except ValidationError as error:
-        raise BadInput(f"{path}: {explain(error)}") from error
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Harbor's task.toml, in its old and new spellings, with what MegaFlow cannot honour refused by name."""
 
 import re
+import tomllib
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -233,8 +234,11 @@ def _over(task: PhaseSection, step: PhaseSection) -> PhaseSection:
 
 
 def parse(text: str) -> TaskConfig:
-    """Raises `ValueError`, or one of its kinds from tomllib and pydantic."""
+    """Raises `ValueError`, or pydantic's kind of it."""
     if not text.strip():
         # Taking the defaults would give the network to a task whose settings were lost.
         raise ValueError('the file is empty; for the defaults, write schema_version = "1.4"')
-    return TaskConfig.model_validate(parse_toml(text))
+    try:
+        return TaskConfig.model_validate(parse_toml(text))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"broken TOML: {error}") from error

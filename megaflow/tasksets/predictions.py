@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints
 
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.tasksets import json_values
 
 MAX_BYTES = 512 * 2**20
@@ -43,19 +43,15 @@ def read(path: Path) -> dict[str, bytes]:
 def _prediction(value: object, source: str) -> Prediction:
     if not isinstance(value, dict):
         raise BadInput(f"{source}: a prediction must be a JSON object with instance_id and model_patch")
-    try:
+    with as_bad_input(source):
         return Prediction.model_validate({name.strip().lower(): cell for name, cell in value.items()})
-    except ValidationError as error:
-        raise BadInput(f"{source}: {explain(error)}") from None
 
 
 def _rows(path: Path) -> Iterator[tuple[int, object]]:
-    try:
+    with as_bad_input(path):
         if path.stat().st_size > MAX_BYTES:
             raise BadInput(f"{path}: over the limit of {MAX_BYTES >> 20} MiB; split it")
         yield from _keyed_rows(path) or json_values.read(path)
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from error
 
 
 def _keyed_rows(path: Path) -> list[tuple[int, object]]:

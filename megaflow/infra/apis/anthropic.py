@@ -9,8 +9,9 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from megaflow.infra.apis import BadRequest, ClientRequest, Problem, is_overflow, message_of, status_of
-from megaflow.infra.apis.blocks import Part, Turn, blocks_of, marker, messages_of
-from megaflow.infra.apis.wire import ApiRequest, Json, frame, given, parse, provenance, text_or
+from megaflow.infra.apis.blocks import AnthropicMessage, Part, blocks_of, marker, messages_of
+from megaflow.infra.apis.wire import ApiRequest, frame, parse, provenance, text_or
+from megaflow.infra.json_bodies import Json, given
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
 
 OVERFLOW = "prompt is too long: it does not fit this model's context window"
@@ -31,7 +32,7 @@ ERROR_TYPES = {
 
 
 @with_config(ConfigDict(extra="allow"))
-class Tool(TypedDict, total=False):
+class AnthropicTool(TypedDict, total=False):
     type: str | None
     name: str
     description: str | None
@@ -53,9 +54,9 @@ def _checked(tool: Json) -> Json:
 class MessagesRequest(ApiRequest):
     model_config = ConfigDict(extra="allow")
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[AnthropicMessage] = Field(min_length=1)
     system: Annotated[Any, text_or(list[Part] | None)] = None
-    tools: list[Annotated[Tool, AfterValidator(_checked)]] | None = None
+    tools: list[Annotated[AnthropicTool, AfterValidator(_checked)]] | None = None
     tool_choice: ToolChoice | None = None
     stop_sequences: list[str] | None = None
 

@@ -7,7 +7,8 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from megaflow.infra.apis import BadRequest
-from megaflow.infra.apis.wire import Json, given, load, text_or
+from megaflow.infra.apis.wire import load, text_or
+from megaflow.infra.json_bodies import Json, given
 from megaflow.schemas.models import Reply, ToolCall
 
 UNSIGNED = "megaflow-unsigned"
@@ -84,7 +85,7 @@ AnyBlock: Any = _by_type(
 )
 
 
-class Turn(TypedDict):
+class AnthropicMessage(TypedDict):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Any, text_or(list[AnyBlock])]
 

@@ -10,7 +10,8 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from megaflow.infra.apis import ClientRequest, Problem, is_overflow, message_of, status_of
-from megaflow.infra.apis.wire import ApiRequest, Json, MaxTokens, frame, given, parse, provenance, text_or
+from megaflow.infra.apis.wire import ApiRequest, MaxTokens, frame, parse, provenance, text_or, tool_calls_of
+from megaflow.infra.json_bodies import Json, given
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
 
 OVERFLOW = "This model's maximum context length is exceeded. Please reduce the length of the messages."
@@ -20,11 +21,11 @@ KNOBS = ("top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "rep
 CODES = {401: "invalid_api_key", 404: "model_not_found", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
-class Marked(TypedDict):
+class Cacheable(TypedDict):
     cache_control: NotRequired[Json | None]
 
 
-class Text(Marked):
+class TextPart(Cacheable):
     type: Literal["text"]
     text: str
 
@@ -34,31 +35,31 @@ class Url(TypedDict):
     detail: NotRequired[str | None]
 
 
-class Image(Marked):
+class ImagePart(Cacheable):
     type: Literal["image_url"]
     image_url: Url
 
 
-class Invocation(TypedDict):
+class FunctionCall(TypedDict):
     name: str
     arguments: str
 
 
-class ToolCall(Marked):
+class ChatToolCall(Cacheable):
     id: str
     type: Annotated[Literal["function"], Field(default="function")]
-    function: Invocation
+    function: FunctionCall
     extra_content: NotRequired[Json | None]
 
 
-Part = Annotated[Text | Image, Field(discriminator="type"), AfterValidator(given)]
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type"), AfterValidator(given)]
 
 
-class Message(Marked, total=False):
+class ChatMessage(Cacheable, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: Annotated[Any, text_or(list[Part] | None)]
     name: str | None
-    tool_calls: list[Annotated[ToolCall, AfterValidator(given)]] | None
+    tool_calls: list[Annotated[ChatToolCall, AfterValidator(given)]] | None
     tool_call_id: str | None
     is_error: bool | None
     reasoning: str | None
@@ -69,16 +70,16 @@ class Message(Marked, total=False):
     thinking_chunks: list[Json] | None
 
 
-class Function(TypedDict):
+class FunctionDefinition(TypedDict):
     name: str
     description: NotRequired[str | None]
     parameters: NotRequired[Json | None]
     strict: NotRequired[bool | None]
 
 
-class Tool(Marked):
+class ChatTool(Cacheable):
     type: Literal["function"]
-    function: Annotated[Function, AfterValidator(given)]
+    function: Annotated[FunctionDefinition, AfterValidator(given)]
 
 
 class StreamOptions(TypedDict, total=False):
@@ -102,8 +103,8 @@ def _tidied(sent: Json) -> Json:
 class ChatRequest(ApiRequest):
     """Fields that are not named here, at any level, are dropped."""
 
-    messages: list[Annotated[Message, AfterValidator(_tidied)]] = Field(min_length=1)
-    tools: list[Annotated[Tool, AfterValidator(given)]] | None = None
+    messages: list[Annotated[ChatMessage, AfterValidator(_tidied)]] = Field(min_length=1)
+    tools: list[Annotated[ChatTool, AfterValidator(given)]] | None = None
     tool_choice: Annotated[Any, text_or(Json | None)] = None
     parallel_tool_calls: bool | None = None
     stop: Annotated[Any, text_or(list[str] | None)] = None
@@ -183,11 +184,7 @@ def _choices(key: str, message: Json, finish_reason: str | None = None) -> Json:
 
 
 def _message(reply: Reply) -> Json:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        | given({"extra_content": call.extra_content})
-        for call in reply.tool_calls
-    ]
+    calls = tool_calls_of(reply)
     reasoning = {
         reply.reasoning_field or "reasoning_content": reply.reasoning,
         "thinking_blocks": reply.thinking_blocks,

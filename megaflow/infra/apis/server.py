@@ -3,13 +3,14 @@
 import asyncio
 import hmac
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import structlog
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
 from megaflow.infra.apis import Api, BadRequest, Problem, calls, status_of
@@ -30,8 +31,6 @@ SHUTDOWN_SECONDS = 1.0
 
 OPENAI = OpenAIApi()
 ANTHROPIC = AnthropicApi()
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 log = structlog.get_logger()
 
@@ -65,9 +64,9 @@ def client_front(models: Models, token: str, sampling: Sampling, names: Sequence
 
 
 @asynccontextmanager
-async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[int]:
+async def listening(app: web.Application, host: str, port: int, grace: float = SHUTDOWN_SECONDS) -> AsyncIterator[int]:
     """Yields the port, which the system picks if `port` is 0."""
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace)
     await runner.setup()
     try:
         try:

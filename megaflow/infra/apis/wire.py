@@ -1,18 +1,16 @@
 """What the APIs share on the wire: JSON bodies, server-sent events and the `megaflow` object."""
 
-import json
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
 from pydantic_core import core_schema, from_json, to_json
 
 from megaflow.infra.apis import BadRequest
+from megaflow.infra.json_bodies import Json, Shape, as_utf8, given
 from megaflow.schemas.errors import explain
 from megaflow.schemas.models import Reply
 
-Json = dict[str, Any]
 MaxTokens = Annotated[int, Field(ge=1, le=10**9)]
-Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class ApiRequest(BaseModel):
@@ -55,20 +53,20 @@ def load(text: bytes | str) -> Any:
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError:
-        # JavaScript clients cut long output inside an emoji, and half a surrogate pair cannot be stored as UTF-8.
-        try:
-            mended = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
-        except RecursionError:
-            raise ValueError("it is nested too deep") from None
-        return from_json(mended, allow_inf_nan=False)
-
-
-def given(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+        return from_json(as_utf8(text), allow_inf_nan=False)
 
 
 def frame(data: Json) -> bytes:
     return b"data: %b\n\n" % to_json(data)
+
+
+def tool_calls_of(reply: Reply) -> list[Json]:
+    """As Chat Completions writes them."""
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        | given({"extra_content": call.extra_content})
+        for call in reply.tool_calls
+    ]
 
 
 def provenance(reply: Reply) -> Json:

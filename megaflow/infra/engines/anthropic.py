@@ -3,16 +3,16 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from itertools import takewhile
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import AliasPath, BaseModel, Field
 
 from megaflow.infra.engines import ModelError, Unreachable
 from megaflow.infra.engines.finish_reasons import finish_reason
-from megaflow.infra.engines.http_client import HttpClient, events, parse
-from megaflow.infra.engines.prompts import Json, options_of, parts_of, pick, signed_thinking, stops_of, translating
+from megaflow.infra.engines.http_client import HttpEngine, events, parse
+from megaflow.infra.engines.prompts import options_of, parts_of, signed_thinking, stops_of, translating
+from megaflow.infra.json_bodies import Json, pick
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.rollouts import StopReason
 
@@ -25,7 +25,7 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "tool": "use
 ERROR_STATUSES = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
 
 
-class Block(BaseModel, extra="allow"):
+class StreamedBlock(BaseModel, extra="allow"):
     type: str = ""
     id: str = ""
     name: str = ""
@@ -40,42 +40,34 @@ class Delta(BaseModel):
     stop_reason: str | None = None
 
 
-class Counts(BaseModel):
+class AnthropicUsage(BaseModel):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
 
 
-class Start(BaseModel):
-    usage: Counts = Counts()
-
-
-class Failure(BaseModel):
-    type: str = ""
-
-
-class Event(BaseModel):
+class MessageEvent(BaseModel):
     type: str
     index: int = 0
-    message: Start | None = None
-    content_block: Block | None = None
+    opening_usage: AnthropicUsage | None = Field(None, validation_alias=AliasPath("message", "usage"))
+    content_block: StreamedBlock | None = None
     delta: Delta | None = None
-    usage: Counts | None = None
-    error: Failure | None = None
+    usage: AnthropicUsage | None = None
+    error: Json | None = None
 
 
-class Draft:
+class PartialMessage:
     """A message, as far as its events have come."""
 
     def __init__(self) -> None:
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, StreamedBlock] = {}
         self._deltas: dict[int, list[Delta]] = defaultdict(list)
-        self._counts = Counts()
+        self._counts = AnthropicUsage()
         self._stop_reason: str | None = None
 
-    def add(self, event: Event) -> None:
-        if counts := event.message.usage if event.message else event.usage:
+    def add(self, event: MessageEvent) -> None:
+        if counts := event.opening_usage or event.usage:
             self._counts = self._counts.model_copy(update=counts.model_dump(exclude_none=True))
         if event.content_block:
             self._blocks[event.index] = event.content_block
@@ -113,12 +105,7 @@ class Draft:
         return ToolCall(id=block.id, name=block.name, arguments=arguments)
 
 
-class AnthropicEngine:
-    def __init__(self, link: HttpClient, model: str) -> None:
-        self._link = link
-        self._model = model
-        self._url = f"{link.root}/v1/messages"
-
+class AnthropicEngine(HttpEngine):
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         """Where the limit is our own default, it may be all that does not fit, so smaller ones are tried."""
         for smaller in () if sampling.max_tokens else SMALLER_LIMITS:
@@ -134,30 +121,27 @@ class AnthropicEngine:
         with translating("Anthropic's Messages"):
             body = _body(self._model, prompt, sampling)
             headers = {
-                "Authorization": f"Bearer {self._link.key}",
+                "Authorization": f"Bearer {self._http.key}",
                 "anthropic-version": "2023-06-01",
                 **_betas(body.pop("betas", [])),
             }
 
-        async with self._link.open("POST", self._url, body, headers) as response:
-            return await self._read(events(response))
-
-    async def _read(self, stream: AsyncIterator[bytes]) -> Reply:
-        draft, is_whole = Draft(), False
-        async for data in stream:
-            event = parse(data, Event)
-            if event.error:
-                status = ERROR_STATUSES.get(event.error.type, 500)
-                raise self._link.refusal(self._url, status, data.decode(errors="replace"))
-            draft.add(event)
-            is_whole |= event.type == "message_stop"
+        url, draft, is_whole = f"{self._http.root}/v1/messages", PartialMessage(), False
+        async with self._http.open("POST", url, body, headers) as response:
+            async for data in events(response):
+                event = parse(data, MessageEvent)
+                if event.error is not None:
+                    status = ERROR_STATUSES.get(str(event.error.get("type")), 500)
+                    raise self._http.refusal(url, status, data.decode(errors="replace"))
+                draft.add(event)
+                is_whole |= event.type == "message_stop"
 
         if not is_whole:
-            raise Unreachable(f"the stream from {self._link.name} ended before its answer did")
+            raise Unreachable(f"the stream from {self._http.name} ended before its answer did")
         return draft.reply()
 
 
-def _usage(counts: Counts) -> Usage:
+def _usage(counts: AnthropicUsage) -> Usage:
     read, written = counts.cache_read_input_tokens, counts.cache_creation_input_tokens
     return Usage(
         prompt_tokens=None if counts.input_tokens is None else counts.input_tokens + (read or 0) + (written or 0),

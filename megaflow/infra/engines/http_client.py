@@ -1,10 +1,9 @@
 """HTTP to one replica, with each failure turned into its cause and no secret in any error."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 from pydantic import BaseModel, ValidationError
@@ -13,6 +12,7 @@ from pydantic_core import to_json
 from megaflow.infra.engines import ModelError, Unreachable
 from megaflow.infra.engines.failures import cause_of
 from megaflow.infra.engines.redaction import public_url, redact
+from megaflow.infra.json_bodies import Shape, as_utf8
 from megaflow.schemas.errors import explain
 from megaflow.schemas.rollouts import Cause
 
@@ -20,7 +20,12 @@ MAX_REPLY_BYTES = 256 * 2**20
 """Routed experts take about 1 KB a token."""
 MAX_ERROR_BYTES = 20_000
 
-Shape = TypeVar("Shape", bound=BaseModel)
+
+class Acknowledgement(BaseModel):
+    """What a control route of vLLM or SGLang answers."""
+
+    success: bool
+    message: str = ""
 
 
 class HttpClient:
@@ -72,6 +77,28 @@ class HttpClient:
             told += " (no key was sent: set api_key, or MEGAFLOW_API_KEY)"
         wait = float(retry_after) if retry_after.isdecimal() else 0
         return ModelError(cause, f"{redact(url, self.base_url)} answered {status}: {told}", wait, status in (429, 529))
+
+
+class HttpEngine:
+    """One model on one replica. Routes start at the server's root, without `/v1`."""
+
+    def __init__(self, http: HttpClient, model: str) -> None:
+        self._http = http
+        self._model = model
+
+    async def _get(self, route: str) -> bytes:
+        return await self._http.get(self._http.root + route)
+
+    async def _get_if_there(self, route: str) -> bytes | None:
+        try:
+            return await self._get(route)
+        except ModelError as error:
+            if error.cause != Cause.MODEL_NOT_FOUND:
+                raise
+            return None
+
+    async def _post(self, route: str, body: Any = None) -> bytes:
+        return await self._http.post(self._http.root + route, body)
 
 
 async def _error_text(response: aiohttp.ClientResponse) -> str:
@@ -128,9 +155,7 @@ def parse(content: bytes | str, shape: type[Shape]) -> Shape:
         try:
             return shape.model_validate_json(content)
         except ValidationError:
-            # A reply cut off inside an emoji holds half a surrogate pair, which is JSON but cannot be stored as UTF-8.
-            mended = json.dumps(json.loads(content), ensure_ascii=False).encode(errors="replace")
-            return shape.model_validate_json(mended)
-    except (ValueError, RecursionError) as error:
+            return shape.model_validate_json(as_utf8(content))
+    except ValueError as error:
         reason = explain(error) if isinstance(error, ValidationError) else error
         raise ModelError(Cause.MODEL_UNAVAILABLE, f"the endpoint's answer is no {shape.__name__}: {reason}") from None

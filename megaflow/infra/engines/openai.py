@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field
 
 from megaflow.infra.engines import ModelError
 from megaflow.infra.engines.finish_reasons import finish_reason, known_reason
-from megaflow.infra.engines.http_client import HttpClient, Shape, parse
-from megaflow.infra.engines.prompts import Json, options_of, parts_of, pick, signed_thinking
+from megaflow.infra.engines.http_client import HttpClient, HttpEngine, parse
+from megaflow.infra.engines.prompts import options_of, parts_of, signed_thinking
+from megaflow.infra.json_bodies import Json, Shape, pick
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.rollouts import Cause
 
@@ -19,36 +20,36 @@ UNPARSED_CALL = re.compile(r"error parsing tool call|tool_use_failed")
 """Ollama and Groq answer with an error when the model writes a tool call that they cannot read."""
 
 
-class Function(BaseModel):
+class SampledFunction(BaseModel):
     name: str | None = None
     arguments: Any = None
 
 
-class Call(BaseModel):
+class SampledCall(BaseModel):
     id: str | None = None
-    function: Function = Function()
+    function: SampledFunction = SampledFunction()
     extra_content: Json | None = None
 
 
-class Part(BaseModel, extra="allow"):
+class ReplyPart(BaseModel, extra="allow"):
     type: str = "text"
     text: str = ""
-    thinking: "str | list[Part]" = ""
+    thinking: "str | list[ReplyPart]" = ""
 
 
-class Message(BaseModel):
-    content: str | list[Part] | None = None
+class ReplyMessage(BaseModel):
+    content: str | list[ReplyPart] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    thinking_blocks: list[dict[str, Any]] | None = None
-    tool_calls: list[Call] | None = None
+    thinking_blocks: list[Json] | None = None
+    tool_calls: list[SampledCall] | None = None
     refusal: str | None = None
     extra_content: Json | None = None
     reasoning_details: list[Json] | None = None
 
 
 class Choice(BaseModel):
-    message: Message | None = None
+    message: ReplyMessage | None = None
     """Gemini leaves it out of a reply that it filtered."""
     finish_reason: str | None = "stop"
     """Some servers never send it. One that sends null has not finished."""
@@ -58,46 +59,42 @@ class Choice(BaseModel):
     """LiteLLM's, which has a `native_finish_reason` too."""
 
 
-class Counts(Usage):
+class CompletionUsage(Usage):
     prompt_tokens_details: Usage | None = None
 
 
 class Completion(BaseModel):
     choices: list[Choice] = Field(min_length=1)
-    usage: Counts | None = None
+    usage: CompletionUsage | None = None
 
 
-class Failure(BaseModel):
+class ErrorBody(BaseModel):
     """Servers and proxies that have already sent a 200 put their error in the body, or in its choice."""
 
     object: Any = None
     error: Any = None
-    choices: "list[Failure] | None" = None
+    choices: "list[ErrorBody] | None" = None
 
 
-class OpenAIEngine:
-    def __init__(self, link: HttpClient, model: str) -> None:
-        self._link = link
-        self._model = model
-
+class OpenAIEngine(HttpEngine):
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         # Gateways such as OpenRouter and LiteLLM need these keys for Claude, and other servers may refuse them.
         body = body_of(self._model, prompt, sampling, for_claude="claude" in self._model.lower())
         try:
-            return reply_of(await complete(self._link, f"{self._link.base_url}/chat/completions", body, Completion))
+            return reply_of(await complete(self._http, f"{self._http.base_url}/chat/completions", body, Completion))
         except ModelError as error:
             if not UNPARSED_CALL.search(str(error)):
                 raise
             return Reply(finish_reason="malformed_call", usage=Usage(prompt_tokens=0, completion_tokens=0))
 
 
-async def complete(link: HttpClient, url: str, body: Json, shape: type[Shape]) -> Shape:
-    content = await link.post(url, body)
+async def complete(http: HttpClient, url: str, body: Json, shape: type[Shape]) -> Shape:
+    content = await http.post(url, body)
     if b'"error"' in content:  # Which spares most answers a second parse.
-        answer = parse(content, Failure)
+        answer = parse(content, ErrorBody)
         error = next((it.error for it in (answer, *(answer.choices or ())) if it.error), None)
         if error := json.loads(content) if answer.object == "error" else error:
-            raise link.refusal(url, _status_of(error), json.dumps(error, ensure_ascii=False))
+            raise http.refusal(url, _status_of(error), json.dumps(error, ensure_ascii=False))
     return parse(content, shape)
 
 
@@ -106,15 +103,18 @@ def _status_of(error: Any) -> int:
     return int(code) if re.fullmatch(r"[45]\d\d", code) else 500
 
 
-def body_of(model: str, prompt: Prompt, sampling: Sampling, for_claude: bool = False) -> dict[str, Any]:
+def body_of(model: str, prompt: Prompt, sampling: Sampling, for_claude: bool = False) -> Json:
     """With `for_claude`, cache markers and Claude's own thinking blocks stay in."""
     messages = list(map(_for_claude if for_claude else _plain, prompt.messages))
     tools = {"tools": prompt.tools if for_claude else _unmarked(prompt.tools)} if prompt.tools else {}
-    chosen = sampling.model_dump(exclude={"extra_body"}, exclude_none=True) | sampling.extra_body
-    return {**options_of(prompt), "model": model, "messages": messages, **tools, **chosen}
+    return {**options_of(prompt), "model": model, "messages": messages, **tools, **fields_of(sampling)}
 
 
-def _plain(message: dict[str, Any]) -> dict[str, Any]:
+def fields_of(sampling: Sampling) -> Json:
+    return sampling.model_dump(exclude={"extra_body"}, exclude_none=True) | sampling.extra_body
+
+
+def _plain(message: Json) -> Json:
     """Most messages need no change, and those are not copied."""
     if not EXTENSIONS.isdisjoint(message):
         message = _without(_with_thinking_chunks(message), EXTENSIONS)
@@ -134,7 +134,7 @@ def _with_thinking_chunks(message: Json) -> Json:
     return _without(message, frozenset({"reasoning", "reasoning_content"})) | {"content": chunks + parts_of(message)}
 
 
-def _for_claude(message: dict[str, Any]) -> dict[str, Any]:
+def _for_claude(message: Json) -> Json:
     blocks = signed_thinking(message)
     return _without(message, EXTENSIONS - {"cache_control"}) | ({"thinking_blocks": blocks} if blocks else {})
 
@@ -145,13 +145,13 @@ def _unmarked(items: list[Any]) -> list[Any]:
     ]
 
 
-def _without(fields: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
+def _without(fields: Json, keys: frozenset[str]) -> Json:
     return {key: value for key, value in fields.items() if key not in keys}
 
 
 def reply_of(completion: Completion) -> Reply:
-    choice, counts = completion.choices[0], completion.usage or Counts()
-    message = choice.message or Message()
+    choice, counts = completion.choices[0], completion.usage or CompletionUsage()
+    message = choice.message or ReplyMessage()
     content = message.content or message.refusal or ""
     chunks = [] if isinstance(content, str) else [part for part in content if part.type == "thinking"]
     reasoning = message.reasoning_content or "".join(_text(chunk.thinking) for chunk in chunks)
@@ -181,7 +181,7 @@ def reply_of(completion: Completion) -> Reply:
     )
 
 
-def _finish_reason(choice: Choice, message: Message) -> str:
+def _finish_reason(choice: Choice, message: ReplyMessage) -> str:
     reason = finish_reason(choice.finish_reason or ("tool_calls" if message.tool_calls else None))
     if reason == "stop":
         # LiteLLM says "stop" for any word that it does not know. OpenRouter does so only for some.
@@ -193,11 +193,11 @@ def _finish_reason(choice: Choice, message: Message) -> str:
     return "malformed_call" if reason == "tool_calls" and not message.tool_calls else reason
 
 
-def _text(content: str | list[Part]) -> str:
+def _text(content: str | list[ReplyPart]) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
-def _tool_call(call: Call) -> ToolCall:
+def _tool_call(call: SampledCall) -> ToolCall:
     arguments = call.function.arguments
     return ToolCall(
         id=call.id or f"call_{uuid4().hex[:24]}",

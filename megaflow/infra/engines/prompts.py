@@ -1,14 +1,12 @@
 """Reading a prompt, for the engines that put it into another API's words."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from megaflow.infra.engines import ModelError
+from megaflow.infra.json_bodies import Json, pick
 from megaflow.schemas.models import Prompt
 from megaflow.schemas.rollouts import Cause
-
-Json = dict[str, Any]
 
 
 @contextmanager
@@ -46,10 +44,6 @@ def encrypted_reasoning(message: Json) -> list[Json]:
     return [
         block for block in _thinking(message) if block.get("type") == "reasoning" and block.get("encrypted_content")
     ]
-
-
-def pick(fields: Mapping[str, Any], *names: str) -> Json:
-    return {name: fields[name] for name in names if fields.get(name) is not None}
 
 
 def _thinking(message: Json) -> list[Json]:

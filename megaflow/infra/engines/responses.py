@@ -6,8 +6,9 @@ from pydantic import BaseModel
 
 from megaflow.infra.engines import Unreachable
 from megaflow.infra.engines.finish_reasons import finish_reason
-from megaflow.infra.engines.http_client import HttpClient, events, parse
-from megaflow.infra.engines.prompts import Json, encrypted_reasoning, options_of, parts_of, pick, stops_of, translating
+from megaflow.infra.engines.http_client import HttpEngine, events, parse
+from megaflow.infra.engines.prompts import encrypted_reasoning, options_of, parts_of, stops_of, translating
+from megaflow.infra.json_bodies import Json, pick
 from megaflow.schemas.models import Prompt, Reply, Sampling, ToolCall, Usage
 
 ERROR_STATUSES = {
@@ -20,27 +21,27 @@ ERROR_STATUSES = {
 }
 
 
-class Part(BaseModel, extra="allow"):
+class OutputPart(BaseModel, extra="allow"):
     text: str = ""
     refusal: str = ""
 
 
 class Item(BaseModel, extra="allow"):
     type: str
-    content: list[Part] | None = None
-    summary: list[Part] | None = None
+    content: list[OutputPart] | None = None
+    summary: list[OutputPart] | None = None
     call_id: str = ""
     name: str = ""
     arguments: str = ""
 
 
-class Counts(BaseModel):
+class ResponseUsage(BaseModel):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: Usage | None = None
 
 
-class Failure(BaseModel):
+class ResponseError(BaseModel):
     code: str | None = None
     message: str = ""
 
@@ -51,50 +52,46 @@ class Incomplete(BaseModel):
 
 class Response(BaseModel):
     status: str | None = None
-    usage: Counts | None = None
-    error: Failure | None = None
+    usage: ResponseUsage | None = None
+    error: ResponseError | None = None
     incomplete_details: Incomplete | None = None
 
 
-class Event(Failure):
+class ResponseEvent(ResponseError):
     type: str
     item: Item | None = None
     response: Response | None = None
-    error: Failure | None = None
+    error: ResponseError | None = None
     """An error's fields are documented at the top of its event, and also come in here."""
 
 
-class ResponsesEngine:
-    def __init__(self, link: HttpClient, model: str) -> None:
-        self._link = link
-        self._model = model
-        self._url = f"{link.base_url}/responses"
-
+class ResponsesEngine(HttpEngine):
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         with translating("OpenAI's Responses"):
             body, stops = _body(self._model, prompt, sampling), stops_of(prompt)
 
-        async with self._link.open("POST", self._url, body) as response:
-            return _cut(await self._read(events(response)), stops)
+        url = f"{self._http.base_url}/responses"
+        async with self._http.open("POST", url, body) as response:
+            return _cut(await self._read(url, events(response)), stops)
 
-    async def _read(self, stream: AsyncIterator[bytes]) -> Reply:
+    async def _read(self, url: str, stream: AsyncIterator[bytes]) -> Reply:
         items: list[Item] = []
         ending: Response | None = None
         async for data in stream:
             if ending:
                 continue  # Reading to the end keeps the connection for the next call.
-            event = parse(data, Event)
+            event = parse(data, ResponseEvent)
             if event.type in ("error", "response.failed") or (event.response and event.response.error):
                 failure = (event.response or event).error or event
                 status = ERROR_STATUSES.get(failure.code, 400)
-                raise self._link.refusal(self._url, status, f"{failure.code}: {failure.message}")
+                raise self._http.refusal(url, status, f"{failure.code}: {failure.message}")
             if event.type == "response.output_item.done" and event.item:
                 items.append(event.item)
             elif event.type in ("response.completed", "response.incomplete"):
                 ending = event.response
 
         if not ending:
-            raise Unreachable(f"the stream from {self._link.name} ended before its answer did")
+            raise Unreachable(f"the stream from {self._http.name} ended before its answer did")
         return _reply(items, ending)
 
 
@@ -102,7 +99,7 @@ def _reply(items: list[Item], ending: Response) -> Reply:
     parts = [part for item in items if item.type == "message" for part in item.content or ()]
     thoughts = [item for item in items if item.type == "reasoning"]
     calls = [ToolCall(id=c.call_id, name=c.name, arguments=c.arguments) for c in items if c.type == "function_call"]
-    counts = ending.usage or Counts()
+    counts = ending.usage or ResponseUsage()
     cache = counts.input_tokens_details or Usage()
     return Reply(
         content="".join(part.text or part.refusal for part in parts),
@@ -116,7 +113,7 @@ def _reply(items: list[Item], ending: Response) -> Reply:
     )
 
 
-def _finish_reason(ending: Response, parts: list[Part], calls: list[ToolCall]) -> str:
+def _finish_reason(ending: Response, parts: list[OutputPart], calls: list[ToolCall]) -> str:
     if ending.incomplete_details:
         return finish_reason(ending.incomplete_details.reason)
     reason = finish_reason(ending.status or "completed")

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
-from megaflow.infra.engines.http_client import HttpClient, parse
+from megaflow.infra.engines.http_client import Acknowledgement, HttpEngine, parse
 from megaflow.infra.engines.openai import Choice, Completion, body_of, complete, reply_of
-from megaflow.infra.engines.prompts import Json, pick
+from megaflow.infra.json_bodies import Json, pick
 from megaflow.schemas.models import Prompt, Reply, Sampling, Usage
 from megaflow.schemas.rollouts import Cause
 from megaflow.schemas.tokens import Experts, Tokens
@@ -51,17 +51,17 @@ class Generation(BaseModel):
     meta_info: Meta
 
 
-class TokenChoice(Choice):
+class SglangChoice(Choice):
     prompt_token_ids: list[int] | None = None
     response_token_ids: list[int] | None = None
     meta_info: Meta | None = None
 
 
-class TokenCompletion(Completion):
-    choices: list[TokenChoice] = Field(min_length=1)  # type: ignore[assignment]
+class SglangCompletion(Completion):
+    choices: list[SglangChoice] = Field(min_length=1)  # type: ignore[assignment]
 
 
-class ServerInfo(BaseModel):
+class SglangInfo(BaseModel):
     model_path: str
     max_req_len: int | None = None
     max_total_num_tokens: int | None = None
@@ -83,20 +83,11 @@ class Loads(BaseModel):
     loads: list[Load]
 
 
-class Outcome(BaseModel):
-    success: bool
-    message: str = ""
-
-
-class SglangEngine:
-    def __init__(self, link: HttpClient, model: str) -> None:
-        self._link = link
-        self._model = model
-
+class SglangEngine(HttpEngine):
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         wanted = {"logprobs": True, "return_token_ids": True, "return_meta_info": True, "routed_experts_start_len": 0}
         body = body_of(self._model, prompt, sampling) | wanted
-        completion = await complete(self._link, f"{self._link.root}/v1/chat/completions", body, TokenCompletion)
+        completion = await complete(self._http, f"{self._http.root}/v1/chat/completions", body, SglangCompletion)
 
         reply, choice = reply_of(completion), completion.choices[0]
         if not choice.meta_info:
@@ -128,27 +119,23 @@ class SglangEngine:
 
     async def inspect(self) -> Inspection:
         # /model_info would name the last checkpoint.
-        info = parse(await self._get("server_info"), ServerInfo)
+        info = parse(await self._get("/server_info"), SglangInfo)
         schedulers = info.dp_size * (info.attn_dp_size or 1)
         kv_tokens = info.max_total_num_tokens and info.max_total_num_tokens * schedulers
         return Inspection(info.model_path, info.max_req_len, kv_tokens)
 
     async def label(self) -> str | None:
-        try:
-            return parse(await self._get("model_info"), ModelInfo).weight_version
-        except ModelError as error:
-            if error.cause == Cause.MODEL_NOT_FOUND:
-                return None
-            raise
+        content = await self._get_if_there("/model_info")
+        return None if content is None else parse(content, ModelInfo).weight_version
 
     async def set_label(self, label: str) -> None:
-        await self._change("update_weight_version", {"new_version": label, "abort_all_requests": False})
+        await self._change("/update_weight_version", {"new_version": label, "abort_all_requests": False})
 
     async def pause(self) -> None:
         # Each of SGLang's pauses cuts the calls under way or carries them over to the new weights. So it is frozen,
         # which does neither, and stays so only if it turns out to be idle.
         while True:
-            await self._post("pause_generation", {"mode": "in_place"})
+            await self._post("/pause_generation", {"mode": "in_place"})
             if not await self._is_busy():
                 return
             await self.resume()
@@ -156,37 +143,31 @@ class SglangEngine:
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
 
     async def load(self, folder: Path) -> None:
-        await self._change("update_weights_from_disk", {"model_path": str(folder)})
+        await self._change("/update_weights_from_disk", {"model_path": str(folder)})
 
     async def reset_cache(self) -> None:
-        await self._post("flush_cache", {})
+        await self._post("/flush_cache", {})
 
     async def resume(self) -> None:
-        await self._post("continue_generation", {})
+        await self._post("/continue_generation", {})
 
     async def _generate(self, ids: list[int], params: Json, fields: Json) -> Generation:
         body = {"input_ids": ids, "sampling_params": params, "return_logprob": True, **fields}
-        url = f"{self._link.root}/generate"
-        generation = await complete(self._link, url, body, Generation)
+        url = f"{self._http.root}/generate"
+        generation = await complete(self._http, url, body, Generation)
         finish = generation.meta_info.finish_reason
         if not finish or finish.type not in ("stop", "length"):
-            raise self._link.refusal(url, 500, f"SGLang broke off its answer: {finish}")
+            raise self._http.refusal(url, 500, f"SGLang broke off its answer: {finish}")
         return generation
 
     async def _is_busy(self) -> bool:
-        loads = parse(await self._get("v1/loads?include=core"), Loads).loads
+        loads = parse(await self._get("/v1/loads?include=core"), Loads).loads
         return any(count for load in loads for _, count in load)
 
     async def _change(self, route: str, body: Json) -> None:
-        outcome = parse(await self._post(route, body), Outcome)
+        outcome = parse(await self._post(route, body), Acknowledgement)
         if not outcome.success:
-            raise self._link.refusal(f"{self._link.root}/{route}", 200, outcome.message)
-
-    async def _get(self, route: str) -> bytes:
-        return await self._link.get(f"{self._link.root}/{route}")
-
-    async def _post(self, route: str, body: Json) -> bytes:
-        return await self._link.post(f"{self._link.root}/{route}", body)
+            raise self._http.refusal(self._http.root + route, 200, outcome.message)
 
 
 def _sampling_params(sampling: Sampling, stop: list[str]) -> Json:

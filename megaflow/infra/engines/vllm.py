@@ -7,13 +7,14 @@ import math
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import AliasPath, BaseModel, Field
 
 from megaflow.infra.engines import Inspection, ModelError
-from megaflow.infra.engines.http_client import HttpClient, parse
-from megaflow.infra.engines.openai import Choice, Completion, Message, body_of, complete, reply_of
+from megaflow.infra.engines.http_client import Acknowledgement, HttpClient, HttpEngine, parse
+from megaflow.infra.engines.openai import Choice, Completion, ReplyMessage, body_of, complete, fields_of, reply_of
+from megaflow.infra.json_bodies import Json
 from megaflow.infra.tensors import add_tied_head
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.models import Prompt, Reply, Sampling
@@ -40,7 +41,7 @@ class Logprobs(BaseModel):
 
 
 class TokenChoice(Choice):
-    message: Message = Message()
+    message: ReplyMessage = ReplyMessage()
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
     logprobs: Logprobs | None = None
@@ -58,7 +59,7 @@ class TokenCompletion(Completion):
 
 
 class ChatChoice(TokenChoice):
-    message: Message
+    message: ReplyMessage
 
 
 class ChatCompletion(TokenCompletion):
@@ -75,7 +76,7 @@ class ModelList(BaseModel):
     data: list[Card]
 
 
-class ServerInfo(BaseModel):
+class VllmInfo(BaseModel):
     mode: str = Field("raw_logprobs", validation_alias=AliasPath("vllm_config", "model_config", "logprobs_mode"))
 
 
@@ -83,33 +84,27 @@ class WeightInfo(BaseModel):
     weight_version: str
 
 
-class Outcome(BaseModel):
-    success: bool
-
-
 class Setup(NamedTuple):
     inspection: Inspection
     logprobs_kind: LogprobsKind
 
 
-class TransformersEngine:
-    def __init__(self, link: HttpClient, model: str) -> None:
-        self._link = link
-        self._model = model
+class TransformersEngine(HttpEngine):
+    def __init__(self, http: HttpClient, model: str) -> None:
+        super().__init__(http, model)
         self._setup: Setup | None = None
         self._asking = asyncio.Lock()
 
     async def chat(self, prompt: Prompt, sampling: Sampling) -> Reply:
         kind = (await self._known_setup()).logprobs_kind
         body = body_of(self._model, prompt, sampling) | {"return_token_ids": True, "logprobs": True}
-        completion = await complete(self._link, f"{self._link.root}/v1/chat/completions", body, ChatCompletion)
+        completion = await complete(self._http, f"{self._http.root}/v1/chat/completions", body, ChatCompletion)
         reply = reply_of(completion)
         return reply.model_copy(update={"tokens": _tokens(completion.prompt_token_ids, completion.choices[0], kind)})
 
     async def generate(self, ids: list[int], sampling: Sampling, stop: list[str], experts_from: int = 0) -> Reply:
         inspection, kind = await self._known_setup()
-        options = sampling.model_dump(exclude={"extra_body"}, exclude_none=True) | sampling.extra_body
-        options = {name: value for name, value in options.items() if not CHAT_ONLY.fullmatch(name)}
+        options = {name: value for name, value in fields_of(sampling).items() if not CHAT_ONLY.fullmatch(name)}
         if inspection.context_tokens:  # This route takes no limit to mean 16.
             options.setdefault("max_tokens", max(1, inspection.context_tokens - len(ids)))
         if stop:
@@ -127,7 +122,7 @@ class TransformersEngine:
             raise ModelError(Cause.MODEL_UNAVAILABLE, f"the engine has less room than it reported: {error}") from None
         reply, choice = reply_of(completion), completion.choices[0]
         if not (tokens := _tokens(ids, choice, kind)):
-            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.name} gave no token ids or no logprobs")
+            raise ModelError(Cause.MODEL_REJECTED, f"{self._http.name} gave no token ids or no logprobs")
         return reply.model_copy(update={"tokens": tokens, "weights": completion.weights, "waited": completion.waited})
 
     async def score(self, ids: list[int]) -> list[float]:
@@ -136,7 +131,7 @@ class TransformersEngine:
             places = zip(ids[1:], (choice.prompt_logprobs or [])[1:], strict=True)
             return [(place or {})[token].logprob for token, place in places]
         except (KeyError, ValueError):
-            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._link.name} did not score every token") from None
+            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._http.name} did not score every token") from None
 
     async def inspect(self) -> Inspection:
         self._setup = await self._ask_setup()
@@ -155,22 +150,22 @@ class TransformersEngine:
     async def load(self, folder: Path) -> None:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         # vLLM drops the connection unannounced after a failure, which would fail the reload that mends it too.
-        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {self._link.key}"} if self._link.key else {})
-        async with self._link.open("POST", f"{self._link.root}/collective_rpc", body, headers) as response:
+        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {self._http.key}"} if self._http.key else {})
+        async with self._http.open("POST", f"{self._http.root}/collective_rpc", body, headers) as response:
             await response.read()
 
     async def reset_cache(self) -> None:
-        if not parse(await self._post("/reset_prefix_cache"), Outcome).success:
-            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._link.name} could not reset its prefix cache")
+        if not parse(await self._post("/reset_prefix_cache"), Acknowledgement).success:
+            raise ModelError(Cause.MODEL_UNAVAILABLE, f"{self._http.name} could not reset its prefix cache")
 
     async def resume(self) -> None:
         await self._post("/resume")
 
-    async def _complete(self, ids: list[int], options: dict[str, Any]) -> TokenCompletion:
+    async def _complete(self, ids: list[int], options: Json) -> TokenCompletion:
         body = options | {"model": self._model, "prompt": ids, "return_token_ids": True}
-        completion = await complete(self._link, f"{self._link.root}/v1/completions", body, TokenCompletion)
+        completion = await complete(self._http, f"{self._http.root}/v1/completions", body, TokenCompletion)
         if completion.choices[0].prompt_token_ids != ids:
-            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.name} did not take the prompt's ids as they were")
+            raise ModelError(Cause.MODEL_REJECTED, f"{self._http.name} did not take the prompt's ids as they were")
         return completion
 
     async def _known_setup(self) -> Setup:
@@ -179,31 +174,20 @@ class TransformersEngine:
             return self._setup
 
     async def _ask_setup(self) -> Setup:
-        cards = parse(await self._link.get(f"{self._link.root}/v1/models"), ModelList).data
+        cards = parse(await self._get("/v1/models"), ModelList).data
         if not (card := next((card for card in cards if card.id == self._model), None)):
             served = ", ".join(card.id for card in cards)
-            raise ModelError(Cause.MODEL_NOT_FOUND, f"{self._link.name} serves {served}, and not {self._model}")
+            raise ModelError(Cause.MODEL_NOT_FOUND, f"{self._http.name} serves {served}, and not {self._model}")
 
-        mode = parse(await self._get_if_there("/server_info?config_format=json") or b"{}", ServerInfo).mode
+        mode = parse(await self._get_if_there("/server_info?config_format=json") or b"{}", VllmInfo).mode
         if mode not in KINDS:
-            raise ModelError(Cause.MODEL_REJECTED, f"{self._link.name} gives {mode}: start it without --logprobs-mode")
+            raise ModelError(Cause.MODEL_REJECTED, f"{self._http.name} gives {mode}: start it without --logprobs-mode")
         metrics = (await self._get_if_there("/metrics") or b"").decode(errors="replace")
         return Setup(Inspection(card.root or card.id, card.max_model_len, _kv_tokens(metrics)), KINDS[mode])
 
-    async def _post(self, route: str, body: Any = None) -> bytes:
-        return await self._link.post(self._link.root + route, body)
-
-    async def _get_if_there(self, route: str) -> bytes | None:
-        try:
-            return await self._link.get(self._link.root + route)
-        except ModelError as error:
-            if error.cause != Cause.MODEL_NOT_FOUND:
-                raise
-            return None
-
 
 class VllmEngine(TransformersEngine):
-    _is_torn = False
+    _is_half_loaded = False
 
     async def load(self, folder: Path) -> None:
         # Without a tensor of its own, a tied output layer silently keeps the old weights.
@@ -212,12 +196,13 @@ class VllmEngine(TransformersEngine):
         except (BadInput, OSError) as error:
             raise ModelError(Cause.MODEL_REJECTED, f"cannot prepare {folder} for vLLM: {error}") from None
 
-        if self._is_torn:  # A failed reload leaves a layer half filled. That spoils the next one, which empties it.
+        # A failed reload leaves a layer half filled. That spoils the next one, which empties it.
+        if self._is_half_loaded:
             with suppress(ModelError):
                 await super().load(folder)
-        self._is_torn = True
+        self._is_half_loaded = True
         await super().load(folder)
-        self._is_torn = False
+        self._is_half_loaded = False
 
 
 def _tokens(prompt_ids: list[int] | None, choice: TokenChoice, kind: LogprobsKind) -> Tokens | None:

@@ -4,10 +4,10 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from megaflow.schemas.base import Count, Section
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import as_bad_input
 from megaflow.schemas.toml import parse_toml
 
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
@@ -102,11 +102,5 @@ class TrainerConfig(ConfigSection):
 
 
 def read_config(path: Path) -> TrainerConfig:
-    try:
+    with as_bad_input(path, ValueError):
         return TrainerConfig.model_validate(parse_toml(path.read_text(encoding="utf-8-sig")))
-    except ValidationError as error:
-        raise BadInput(f"{path}: {explain(error)}") from None
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.tokens import LogprobsKind
 
 KINDS: dict[str | None, LogprobsKind] = {None: "raw", "raw_logprobs": "raw", "processed_logprobs": "processed"}
@@ -42,10 +42,8 @@ class VerlPolicy(NamedTuple):
 
 
 def read_options(section: Any) -> VerlOptions:
-    try:
+    with as_bad_input("in the `megaflow` section of verl's config"):
         options = VerlOptions.model_validate(section or {})
-    except ValidationError as error:
-        raise BadInput(f"in the `megaflow` section of verl's config: {explain(error)}") from None
     if taken := sorted(SET_BY_VERL & options.settings.keys()):
         raise BadInput(f"megaflow.settings must not set {', '.join(taken)}: verl's config decides the model's calls")
     return options

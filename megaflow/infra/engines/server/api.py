@@ -2,14 +2,14 @@
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
+from megaflow.infra.apis.server import listening
 from megaflow.infra.engines.server import bodies
 from megaflow.infra.engines.server.pause import Pause
 from megaflow.infra.engines.server.sampler import Job, Output, Sampler, SamplerError
@@ -30,21 +30,11 @@ class EngineApi:
         self._name = name
         self._root = root
 
-    @asynccontextmanager
-    async def listen(self, host: str, port: int) -> AsyncIterator[int]:
+    def listen(self, host: str, port: int) -> AbstractAsyncContextManager[int]:
         """Serve, and give the port that was bound."""
         app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._guard])
         app.add_routes(self._routes())
-        runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True, access_log=None)
-        await runner.setup()
-        try:
-            try:
-                await web.TCPSite(runner, host, port, backlog=2048).start()
-            except (OSError, OverflowError) as error:
-                raise BadInput(f"cannot listen on {host}:{port}: {error}") from None
-            yield runner.addresses[0][1]
-        finally:
-            await runner.cleanup()
+        return listening(app, host, port, grace=0.1)
 
     def _routes(self) -> list[web.RouteDef]:
         return [
@@ -87,7 +77,7 @@ class EngineApi:
         return web.json_response({"object": "list", "data": [model]})
 
     async def _chat(self, request: web.Request) -> web.Response:
-        asked = bodies.Chat.model_validate_json(await request.read())
+        asked = bodies.ChatBody.model_validate_json(await request.read())
         effort = {"reasoning_effort": asked.reasoning_effort} if asked.reasoning_effort else {}
         prompt = Prompt(messages=asked.messages, tools=asked.tools)
         ids = await asyncio.to_thread(self._template.encode, prompt, effort | asked.chat_template_kwargs)
@@ -97,12 +87,12 @@ class EngineApi:
         return web.json_response(bodies.chat_answer(asked, ids, output, reply) | {"model": self._name})
 
     async def _complete(self, request: web.Request) -> web.Response:
-        asked = bodies.Completion.model_validate_json(await request.read())
+        asked = bodies.CompletionBody.model_validate_json(await request.read())
         output = await self._sample(asked, asked.prompt, asked.max_tokens, asked.prompt_logprobs is not None)
         text = self._template.text_of(output.ids, asked.stop)
         return web.json_response(bodies.completion_answer(asked, output, text) | {"model": self._name})
 
-    async def _sample(self, asked: bodies.Generation, ids: list[int], most: int | None, scores: bool = False) -> Output:
+    async def _sample(self, asked: bodies.Options, ids: list[int], most: int | None, scores: bool = False) -> Output:
         if asked.model not in (None, self._name):
             raise web.HTTPNotFound(text=f"The model `{asked.model}` does not exist.")
         if (highest := max([*ids, *asked.logit_bias])) >= self._sampler.vocabulary_size:

@@ -7,18 +7,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasPath, BeforeValidator, Field, StrictInt, model_validator
 
+from megaflow.infra.apis.wire import tool_calls_of
 from megaflow.infra.engines.server.sampler import Output
+from megaflow.infra.json_bodies import Json
 from megaflow.schemas.base import Data
 from megaflow.schemas.models import Reply
 
-Json = dict[str, Any]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1000)]],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 
 
-class Generation(Data):
+class Options(Data):
     model: str | None = None
     max_tokens: int | None = Field(default=None, ge=1)
     temperature: float = Field(default=1, ge=0)
@@ -51,7 +52,7 @@ class Generation(Data):
         return {name: value for name, value in body.items() if value is not None or name == "max_tokens"}
 
 
-class Chat(Generation):
+class ChatBody(Options):
     messages: list[Json] = Field(min_length=1)
     tools: list[Json] = []
     tool_choice: Literal["auto", "none"] = "auto"
@@ -61,7 +62,7 @@ class Chat(Generation):
     chat_template_kwargs: Json = {}
 
 
-class Completion(Generation):
+class CompletionBody(Options):
     prompt: list[Annotated[StrictInt, Field(ge=0)]] = Field(min_length=1)
     max_tokens: int | None = Field(default=16, ge=1)
     logprobs: int | None = Field(default=None, ge=0)
@@ -77,11 +78,8 @@ class Reload(Data):
     folder: Path = Field(validation_alias=AliasPath("kwargs", "weights_path"))
 
 
-def chat_answer(asked: Chat, ids: list[int], output: Output, reply: Reply) -> Json:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in reply.tool_calls
-    ]
+def chat_answer(asked: ChatBody, ids: list[int], output: Output, reply: Reply) -> Json:
+    calls = tool_calls_of(reply)
     message = {"role": "assistant", "content": reply.content, "reasoning": reply.reasoning, "tool_calls": calls}
     logprobs = [
         {"token": f"token_id:{token}", "logprob": logprob, "top_logprobs": []}
@@ -96,7 +94,7 @@ def chat_answer(asked: Chat, ids: list[int], output: Output, reply: Reply) -> Js
     return answer | {"prompt_token_ids": ids if asked.return_token_ids else None}
 
 
-def completion_answer(asked: Completion, output: Output, text: str) -> Json:
+def completion_answer(asked: CompletionBody, output: Output, text: str) -> Json:
     logprobs = {"tokens": [f"token_id:{token}" for token in output.ids], "token_logprobs": output.logprobs}
     scored = zip(asked.prompt[1:], output.prompt_logprobs, strict=False)
     scores = [None, *({str(token): {"logprob": logprob}} for token, logprob in scored)]
@@ -110,7 +108,7 @@ def completion_answer(asked: Completion, output: Output, text: str) -> Json:
     return _answer("text_completion", asked, asked.prompt, output, choice)
 
 
-def _answer(kind: str, asked: Generation, ids: list[int], output: Output, choice: Json) -> Json:
+def _answer(kind: str, asked: Options, ids: list[int], output: Output, choice: Json) -> Json:
     given, sampled = len(ids), len(output.ids)
     return {
         "id": f"cmpl-{secrets.token_hex(12)}",
