@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal, Self
 from uuid import uuid4
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, core_schema, to_json
 
 from megaflow.schemas.errors import BadInput, explain
@@ -108,7 +108,7 @@ def _validator_of(kind: str) -> SchemaValidator:
         "type": core_schema.literal_schema([kind]),
         "format": core_schema.literal_schema([FORMAT]),
     }
-    schema = PAYLOADS[kind].__pydantic_core_schema__
+    schema = TypeAdapter(PAYLOADS[kind]).core_schema
     typed = {name: core_schema.typed_dict_field(it) for name, it in {**fields, "data": schema}.items()}
     return SchemaValidator(core_schema.typed_dict_schema(typed, extra_behavior="forbid"))
 

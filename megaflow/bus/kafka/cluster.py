@@ -44,7 +44,7 @@ class Cluster:
 
     async def close(self) -> None:
         self._closed = True
-        await disconnect(self._client)
+        await disconnect(self._client.close)
 
     async def patiently(self, question: Callable[[], Awaitable[T]]) -> T:
         """Ask until there is an answer, or raise `Outage` with the last reason why there was none."""

@@ -1,4 +1,7 @@
-"""Membership of a Kafka consumer group, which only deals out partitions and keeps commits: readers do the reading."""
+"""Membership of a Kafka consumer group, which only assigns partitions and keeps commits: readers do the reading.
+
+So it takes aiokafka's group coordinator alone, on a client of its own that it can close when the broker is gone.
+"""
 
 import asyncio
 import re
@@ -7,14 +10,16 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
 import structlog
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import AIOKafkaClient, ConsumerRebalanceListener, OffsetAndMetadata, TopicPartition
+from aiokafka.consumer.group_coordinator import GroupCoordinator
+from aiokafka.consumer.subscription_state import SubscriptionState
 
 from megaflow.bus import Commit
 from megaflow.bus.kafka.address import Address
 from megaflow.bus.kafka.assignor import StickyAssignor
 from megaflow.bus.kafka.cluster import Cluster
 from megaflow.bus.kafka.failures import explained
-from megaflow.bus.kafka.teardown import abandon
+from megaflow.bus.kafka.teardown import ClientTasks
 from megaflow.schemas.errors import Outage
 
 log = structlog.get_logger()
@@ -33,7 +38,9 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._topic = address.prefix + topic
         self._name = f"megaflow-{time.time_ns()}"  # A partition that has no owner goes to the oldest.
         self._assignor = StickyAssignor(self._topic)
-        self._consumer: Any = None
+        self._tasks = ClientTasks()
+        self._subscription: Any = None
+        self._coordinator: Any = None
         self._share: frozenset[int] | None = None
         self._settled = asyncio.Event()
         self._changed = asyncio.Event()
@@ -61,7 +68,9 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         async def save() -> None:
             await self._settled.wait()  # only the end of a rebalance tells whether a partition is still ours
             if owned := commits.keys() & (self._share or ()):
-                await self._consumer.commit({TopicPartition(self._topic, n): tuple(commits[n]) for n in owned})
+                offsets = {TopicPartition(self._topic, n): OffsetAndMetadata(*commits[n]) for n in owned}
+                with self._tasks.tracking():
+                    await self._coordinator.commit_offsets(self._subscription.subscription.assignment, offsets)
 
         await self._cluster.patiently(save)
 
@@ -70,7 +79,6 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._settled.clear()
 
     def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
-        self._consumer.pause(*assigned)
         self._share = frozenset(place.partition for place in assigned)
         self._settled.set()
         self._announce()
@@ -81,39 +89,48 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def _stay(self) -> None:
         while True:
-            self._consumer = self._new_consumer()
             try:
                 with explained(self._address):
                     await self._take_part()
             except Outage as outage:
                 log.warning("cannot stay in a group", group=self._group, cause=str(outage))
-            finally:
-                self._settled.clear()
-                await asyncio.shield(_leave(self._consumer))
             await asyncio.sleep(1)
 
     async def _take_part(self) -> None:
-        await self._consumer.start()
-        # Subscribing by name could create the topic, and a pattern cannot.
-        self._consumer.subscribe(pattern=f"{re.escape(self._topic)}$", listener=self)
-        while True:
-            await self._consumer.getmany(timeout_ms=1000)  # it gives no records, but it raises the group's errors
+        # A request to join is held until a dead member's session ends, so it must be allowed longer than that.
+        options = self._address.options(client_id=self._name, request_timeout_ms=SESSION_MS + 2000)
+        client = AIOKafkaClient(**options, metadata_max_age_ms=10_000)
+        self._subscription, self._coordinator = SubscriptionState(), None
+        try:
+            with self._tasks.tracking():
+                await client.bootstrap()
+                self._coordinator = self._new_coordinator(client)
+            # Subscribing by name could create the topic, and a pattern cannot.
+            self._subscription.subscribe_pattern(re.compile(f"{re.escape(self._topic)}$"), listener=self)
+            client.set_topics([])
+            with self._subscription.fetch_context():  # Outside it, a member counts as idle and leaves the group.
+                while True:
+                    await asyncio.sleep(HEARTBEAT_MS / 1000)
+                    self._coordinator.check_errors()
+        finally:
+            self._settled.clear()
+            await asyncio.shield(self._leave(client))
 
-    def _new_consumer(self) -> Any:
-        return AIOKafkaConsumer(
-            # A request to join is held until a dead member's session ends, so it must be allowed longer than that.
-            **self._address.options(client_id=self._name, request_timeout_ms=SESSION_MS + 2000),
+    def _new_coordinator(self, client: Any) -> Any:
+        return GroupCoordinator(
+            client,
+            self._subscription,
             group_id=self._group,
-            partition_assignment_strategy=[self._assignor],
+            assignors=[self._assignor],
             enable_auto_commit=False,
             session_timeout_ms=SESSION_MS,
+            rebalance_timeout_ms=SESSION_MS,
             heartbeat_interval_ms=HEARTBEAT_MS,
-            metadata_max_age_ms=10_000,
         )
 
-
-async def _leave(consumer: Any) -> None:
-    stopping = asyncio.create_task(consumer.stop())
-    await asyncio.wait([stopping], timeout=LEAVE_SECONDS)
-    await abandon(consumer, consumer._client)
-    await asyncio.gather(stopping, return_exceptions=True)
+    async def _leave(self, client: Any) -> None:
+        if self._coordinator:
+            with self._tasks.tracking():
+                leaving = asyncio.gather(self._coordinator.close(), return_exceptions=True)
+            await asyncio.wait([leaving], timeout=LEAVE_SECONDS)
+        await self._tasks.abandon(client.close)

@@ -1,17 +1,16 @@
-"""Publishes through FastStream, with an idempotent producer that is replaced after any failure."""
+"""Publishes with an idempotent producer that is replaced after any failure."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, errors
-from faststream.kafka import KafkaBroker
 
 from megaflow.bus import Message
 from megaflow.bus.kafka.address import Address
 from megaflow.bus.kafka.cluster import Cluster
 from megaflow.bus.kafka.failures import explained
-from megaflow.bus.kafka.teardown import abandon
+from megaflow.bus.kafka.teardown import ClientTasks
 from megaflow.schemas.errors import MegaFlowError
 
 BATCH_BYTES = 256 * 1024
@@ -48,7 +47,7 @@ class ProducerSession:
         self._address = address
         self._patience = patience
         self._watchdog = cluster.watchdog
-        self._broker = KafkaBroker(address.servers, security=address.security, logger=None)
+        self._tasks = ClientTasks()
         self._producer: Any = None
         self._started = asyncio.create_task(self._start(cluster))
         self._deadlines: set[asyncio.Timeout] = set()
@@ -60,7 +59,7 @@ class ProducerSession:
         self._started.cancel()
         await asyncio.gather(self._started, return_exceptions=True)
         if self._producer:
-            await abandon(self._producer, self._producer.client)
+            await self._tasks.abandon(self._producer.stop)
 
     async def publish(self, messages: Sequence[Message], partitions: Sequence[int]) -> list[int]:
         receipts: list[asyncio.Future[Any]] = []
@@ -83,8 +82,8 @@ class ProducerSession:
         # The producer tries its servers one by one, so a frozen one from the URL would hold it up.
         options = self._address.options(bootstrap_servers=await cluster.patiently(cluster.live_servers))
         self._producer = AIOKafkaProducer(**options, acks="all", enable_idempotence=True, max_batch_size=BATCH_BYTES)
-        # Left to itself FastStream would hide its producer, which then could not be stopped during an outage.
-        await self._broker.config.broker_config.producer.connect(self._producer, serializer=None)
+        with self._tasks.tracking():
+            await self._producer.start()
 
     async def _wait_for_start(self) -> None:
         if not self._started.done():
@@ -93,13 +92,11 @@ class ProducerSession:
             raise errors.ProducerClosed()
         self._started.result()
 
-    async def _send(self, message: Message, partition: int) -> asyncio.Future[Any]:
+    async def _send(self, message: Message, partition: int) -> Any:
         topic = self._address.prefix + message.topic
         # The producer would ask about an unknown topic by name, and that can create it.
         while self._producer.client.cluster.partitions_for_topic(topic) is None:
             await self._producer.client.force_metadata_update()
             if self._producer.client.cluster.partitions_for_topic(topic) is None:
                 await asyncio.sleep(0.1)
-        return await self._broker.publish(
-            message.value, topic, key=message.key.encode(), partition=partition, no_confirm=True
-        )
+        return await self._producer.send(topic, message.value, message.key.encode(), partition)
