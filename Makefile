@@ -73,7 +73,7 @@ simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation 10000
 
 schemas: $(INSTALLED)
-	$(BIN)/python -m megaflow.bus.asyncapi docs
+	$(BIN)/python -m docs.hooks.asyncapi docs
 
 # Takes the newest versions that pyproject.toml allows.
 pins:

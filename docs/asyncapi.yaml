@@ -1,22 +1,16 @@
 # Written by `make schemas`.
-asyncapi: 3.0.0
 info: {title: MegaFlow, version: '1', description: 'Every step of every rollout, as CloudEvents in JSON. Clients may write what MegaFlow receives. With a bus URL that ends in /PREFIX, each topic''s name
     starts with PREFIX and a dot.'}
+asyncapi: 3.0.0
 defaultContentType: application/json
 servers:
-  compose: {host: '127.0.0.1:9092', protocol: kafka}
+  development: {host: '127.0.0.1:9092', pathname: '', protocol: kafka, protocolVersion: auto}
 channels:
   requests:
     address: requests.{queue}
     description: A queue, whose requests start in their order.
-    parameters:
-      queue: {default: default}
-    bindings:
-      kafka:
-        partitions: 1
-        topicConfiguration:
-          cleanup.policy: [delete]
-          retention.ms: -1
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       rollout.requested:
         summary: Starts a rollout. Its id follows from `run`, `group`, the task's name, `sample` and `retry`.
@@ -26,15 +20,19 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: 'The run''s name, if commands are to resume that run.'}
-  slots:
-    address: slots
-    description: The scheduler's ledger.
     bindings:
       kafka:
         partitions: 1
         topicConfiguration:
           cleanup.policy: [delete]
           retention.ms: -1
+    parameters:
+      queue: {default: default}
+  slots:
+    address: slots
+    description: The scheduler's ledger.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       slot.taken:
         summary: The scheduler lets the request at `offset` of a queue start. The first of each `number` counts.
@@ -148,14 +146,17 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
-  rollouts:
-    address: rollouts
-    description: Each step of each rollout. It also holds repeats and late answers, which do not count.
     bindings:
       kafka:
+        partitions: 1
         topicConfiguration:
           cleanup.policy: [delete]
           retention.ms: -1
+  rollouts:
+    address: rollouts
+    description: Each step of each rollout. It also holds repeats and late answers, which do not count.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       rollout.admitted:
         summary: The scheduler gave the request a slot, so the rollout starts.
@@ -293,14 +294,16 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
-  hosts:
-    address: hosts
-    description: Commands to sandbox hosts, which answer on `rollouts`.
     bindings:
       kafka:
         topicConfiguration:
           cleanup.policy: [delete]
           retention.ms: -1
+  hosts:
+    address: hosts
+    description: Commands to sandbox hosts, which answer on `rollouts`.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       sandbox.open:
         summary: Answered by `env.ready`, or as every command may be, by `env.lost`.
@@ -390,14 +393,16 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The host's id.}
-  results:
-    address: results
-    description: The final word on each rollout.
     bindings:
       kafka:
         topicConfiguration:
           cleanup.policy: [delete]
           retention.ms: -1
+  results:
+    address: results
+    description: The final word on each rollout.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       trajectory.stored:
         summary: 'A rollout''s result, whatever its status. Keep the first of each subject: any later one says the same.'
@@ -407,15 +412,16 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
+    bindings:
+      kafka:
+        topicConfiguration:
+          cleanup.policy: [delete]
+          retention.ms: -1
   control:
     address: control
     description: Each model's weights and rate limits.
-    bindings:
-      kafka:
-        partitions: 1
-        topicConfiguration:
-          cleanup.policy: [compact]
-          retention.ms: -1
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       weights.updated:
         summary: Asks the gateways to serve a checkpoint. Answered by `weights.live` or `weights.failed`.
@@ -465,15 +471,17 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: 'TYPE/MODEL, or TYPE/MODEL/REPLICA.'}
-  instances:
-    address: instances
-    description: The fleet's launches, the cloud's word on its instances, and their bills.
     bindings:
       kafka:
         partitions: 1
         topicConfiguration:
-          cleanup.policy: [delete]
+          cleanup.policy: [compact]
           retention.ms: -1
+  instances:
+    address: instances
+    description: The fleet's launches, the cloud's word on its instances, and their bills.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       launch.ordered:
         summary: The fleet is about to ask the cloud for instances.
@@ -547,15 +555,17 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
-  rates:
-    address: rates
-    description: How gateways share a model's rate limits.
     bindings:
       kafka:
         partitions: 1
         topicConfiguration:
           cleanup.policy: [delete]
-          retention.ms: 3600000
+          retention.ms: -1
+  rates:
+    address: rates
+    description: How gateways share a model's rate limits.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       rate.booked:
         summary: A gateway takes a call's share of its model's rate limits.
@@ -573,15 +583,17 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: 'MODEL, or after a `rate.set`, MODEL/ITS_OFFSET.'}
-  calls:
-    address: calls
-    description: Model calls that belong to no rollout.
     bindings:
       kafka:
         partitions: 1
         topicConfiguration:
           cleanup.policy: [delete]
-          retention.ms: 604800000
+          retention.ms: 3600000
+  calls:
+    address: calls
+    description: Model calls that belong to no rollout.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       call.answered:
         summary: A call to a gateway that belongs to no rollout.
@@ -591,15 +603,17 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
-  heartbeats:
-    address: heartbeats
-    description: Which workers are up, and what room hosts have.
     bindings:
       kafka:
         partitions: 1
         topicConfiguration:
           cleanup.policy: [delete]
-          retention.ms: 600000
+          retention.ms: 604800000
+  heartbeats:
+    address: heartbeats
+    description: Which workers are up, and what room hosts have.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       worker.heartbeat:
         summary: The worker that is its subject is alive, or has just stopped.
@@ -617,15 +631,17 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
-  dead-letters:
-    address: dead-letters
-    description: What could not be read or handled.
     bindings:
       kafka:
         partitions: 1
         topicConfiguration:
           cleanup.policy: [delete]
-          retention.ms: -1
+          retention.ms: 600000
+  dead-letters:
+    address: dead-letters
+    description: What could not be read or handled.
+    servers:
+    - {$ref: '#/servers/development'}
     messages:
       message.rejected:
         summary: 'A message that a worker could not read or handle: its place, the reason and its start.'
@@ -643,6 +659,12 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
+    bindings:
+      kafka:
+        partitions: 1
+        topicConfiguration:
+          cleanup.policy: [delete]
+          retention.ms: -1
 operations:
   send-requests:
     action: send

@@ -8,7 +8,7 @@ import sys
 import pytest
 from jsonschema import Draft7Validator
 
-from megaflow.bus import asyncapi
+from docs.hooks import asyncapi
 from megaflow.schemas.envelope import Envelope
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import PAYLOADS
@@ -25,7 +25,7 @@ def request(**fields):
 
 
 def test_the_committed_files_are_what_the_models_give(tmp_path):
-    subprocess.run([sys.executable, "-m", "megaflow.bus.asyncapi", tmp_path], check=True)
+    subprocess.run([sys.executable, "-m", "docs.hooks.asyncapi", tmp_path], cwd=DOCS.parent, check=True)
 
     for name in (asyncapi.DOCUMENT, asyncapi.SCHEMA):
         is_current = (DOCS / name).read_text() == (tmp_path / name).read_text()

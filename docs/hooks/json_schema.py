@@ -1,15 +1,12 @@
 """One JSON Schema for all events, made from their models. It is in draft 7, the one that AsyncAPI's tools read."""
 
-import ast
-import inspect
-from functools import cache
-from itertools import pairwise
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from docs.hooks.reference import field_docstrings
 from megaflow.schemas.envelope import Envelope
 from megaflow.schemas.events import PAYLOADS, Payload
 from megaflow.schemas.rollouts import Cause, StopReason
@@ -60,10 +57,9 @@ def _event_of(payload: type[Payload]) -> dict[str, Any]:
 class _Draft7(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         made = super().model_schema(schema)
-        for model in schema["cls"].__mro__:
-            for name, text in _field_docstrings(model).items():
-                if name in made["properties"]:
-                    made["properties"][name].setdefault("description", text)
+        for name, text in field_docstrings(schema["cls"]).items():
+            if name in made["properties"]:
+                made["properties"][name].setdefault("description", " ".join(text.split()))
         return made
 
     def tuple_schema(self, schema: core_schema.TupleSchema) -> JsonSchemaValue:
@@ -80,18 +76,3 @@ class _Draft7(GenerateJsonSchema):
 
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
         return value
-
-
-@cache
-def _field_docstrings(model: type) -> dict[str, str]:
-    """Pydantic can read these itself, but only as a model is defined, which would slow every command's start."""
-    if model is BaseModel or not issubclass(model, BaseModel):
-        return {}
-    (definition,) = ast.parse(inspect.getsource(model)).body
-    assert isinstance(definition, ast.ClassDef)
-    found = {}
-    for pair in pairwise(definition.body):
-        match pair:
-            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                found[name] = " ".join(text.split())
-    return found

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from faststream.kafka import KafkaBroker
+from faststream.specification import AsyncAPI
 
+from docs.hooks.json_schema import DEFINITIONS, event_schema
 from megaflow.bus import Topic
 from megaflow.bus.stream import STANDING_TOPICS
+from megaflow.events import EventRouter
 from megaflow.schemas.catalog import CHANNELS, REQUESTS, WRITABLE, channel_name, is_stable
 from megaflow.schemas.envelope import FORMAT
 from megaflow.schemas.events import Payload
-from megaflow.schemas.json_schema import DEFINITIONS, event_schema
 from megaflow.schemas.topics import DEFAULT_QUEUE
 
 DOCUMENT = "asyncapi.yaml"
@@ -32,30 +35,36 @@ def files() -> dict[str, str]:
 
 
 def document() -> dict[str, Any]:
-    standing = {channel_name(topic.name): topic for topic in STANDING_TOPICS}
-    return {
-        "asyncapi": "3.0.0",
-        "info": {"title": "MegaFlow", "version": str(FORMAT), "description": ABOUT},
-        "defaultContentType": "application/json",
-        "servers": {"compose": {"host": "127.0.0.1:9092", "protocol": "kafka"}},
-        "channels": {_id(name): _channel(name, topic) for name, topic in standing.items()},
-        "operations": {key: operation for name in standing for key, operation in _operations(name).items()},
-        "components": {"tags": {name: {"name": name, "description": text} for name, text in TAGS.items()}},
-    }
+    """FastStream describes the application. It knows one message for a channel and no settings, so those are added."""
+    about = AsyncAPI(_broker(), title="MegaFlow", version=str(FORMAT), description=ABOUT)
+    made = about.to_specification().to_jsonable()
+    channels, operations = {}, {}
+    for topic in STANDING_TOPICS:  # FastStream's own order changes from run to run.
+        name = channel_name(topic.name)
+        channels[_id(name)] = made["channels"][_id(name)] | _details(name, topic)
+        operations |= _operations(name, made["operations"][_id(name)])
+    tags = {name: {"name": name, "description": text} for name, text in TAGS.items()}
+    return made | {"channels": channels, "operations": operations, "components": {"tags": tags}}
+
+
+def _broker() -> KafkaBroker:
+    """It is only described, and never connects."""
+    router = EventRouter()
+    for name, channel in CHANNELS.items():
+        router.publisher(name, title=_id(name), description=channel.about)
+    return KafkaBroker("127.0.0.1:9092", routers=[router])
 
 
 def _id(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _channel(name: str, topic: Topic) -> dict[str, Any]:
+def _details(name: str, topic: Topic) -> dict[str, Any]:
     configuration = {
         "cleanup.policy": ["compact" if topic.compacted else "delete"],
         "retention.ms": round(topic.retention * 1000) if topic.retention else -1,
     }
     return {
-        "address": name,
-        "description": CHANNELS[name].about,
         **({"parameters": {"queue": {"default": DEFAULT_QUEUE}}} if name == REQUESTS else {}),
         "bindings": {"kafka": ({} if topic.keyed else {"partitions": 1}) | {"topicConfiguration": configuration}},
         "messages": {payload.type: _message(name, payload) for payload in CHANNELS[name].payloads},
@@ -71,9 +80,9 @@ def _message(name: str, payload: type[Payload]) -> dict[str, Any]:
     }
 
 
-def _operations(name: str) -> dict[str, Any]:
-    channel = f"#/channels/{_id(name)}"
-    operations: dict[str, Any] = {f"send-{_id(name)}": {"action": "send", "channel": {"$ref": channel}}}
+def _operations(name: str, send: dict[str, Any]) -> dict[str, Any]:
+    del send["messages"]  # An operation that lists none has all of its channel's.
+    channel, operations = send["channel"]["$ref"], {f"send-{_id(name)}": send}
     if messages := [{"$ref": f"{channel}/messages/{it.type}"} for it in CHANNELS[name].payloads if it in WRITABLE]:
         operations[f"receive-{_id(name)}"] = {"action": "receive", "channel": {"$ref": channel}, "messages": messages}
     return operations
