@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from pydantic import ValidationError
-
 from megaflow import tasksets
 from megaflow.client.agent_programs import program_of
 from megaflow.domain.rollout import agents
@@ -16,7 +14,7 @@ from megaflow.producers.submissions import TaskOrder
 from megaflow.producers.submitter import Archives
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.rollouts import Recipe, Request
 from megaflow.schemas.sandbox_kinds import BUILT_IN, Kind
 from megaflow.schemas.settings import Settings
@@ -94,15 +92,13 @@ def for_checks(
     check_size(2 * repeats * len(tasks))
     run = new_name("check") if name is None else name
     fields = {"run": run, "sandbox": sandbox, **settings.model_dump(include={"grading", "action_timeout"})}
-    try:
+    with as_bad_input():
         requests = [
             e.RolloutRequested(**fields, task=task, agent=agent, group=agent, sample=sample)
             for task in (_showing_every_test(loaded.task) for loaded in tasks)
             for sample in range(repeats)
             for agent in (("oracle", "nop") if task.solution else ("nop",))
         ]
-    except ValidationError as error:
-        raise BadInput(explain(error)) from None
     return RequestBatch(run, requests, name is None, {loaded.name: loaded.archives for loaded in tasks})
 
 
@@ -132,17 +128,13 @@ def recipe_of(settings: Settings) -> tuple[Recipe, Archives]:
     fields |= {"agent": agent, "program": program_of(agent, settings, bundler)}
     if agent in ("oracle", "nop"):
         fields |= {"model": None, "sampling": {}, "token_in": False, "max_cost": None}
-    try:
+    with as_bad_input():
         return Recipe(**fields), bundler.archives
-    except ValidationError as error:
-        raise BadInput(explain(error)) from None
 
 
 def request_of(recipe: Recipe, **fields: Any) -> e.RolloutRequested:
-    try:
+    with as_bad_input():
         return e.RolloutRequested(**vars(recipe), **fields)
-    except ValidationError as error:
-        raise BadInput(explain(error)) from None
 
 
 def runnable(loaded: tasksets.Loaded, settings: Settings) -> Task:

@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any, Self
 
 import structlog
-from pydantic import ValidationError
 
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
@@ -24,7 +23,7 @@ from megaflow.client.waiting import Pending
 from megaflow.projections.stored_rollouts import onwards
 from megaflow.schemas import events as e
 from megaflow.schemas import topics
-from megaflow.schemas.errors import BadInput, MegaFlowError, explain
+from megaflow.schemas.errors import BadInput, MegaFlowError, as_bad_input
 from megaflow.schemas.rollouts import rollout_id
 
 LEAVE_SECONDS = 10.0
@@ -40,10 +39,8 @@ class Feed:
     ) -> None:
         """Keywords are its `FeedOptions`, or else settings of its run."""
         settings = dict(keywords)
-        try:
+        with as_bad_input():
             self._options = FeedOptions(**{it: settings.pop(it) for it in FeedOptions.model_fields if it in settings})
-        except ValidationError as error:
-            raise BadInput(explain(error)) from None
         self._saved = None if cursor is None else FeedCursor.parse(cursor)
         self._name = self._saved.run if self._saved and name is None else name
         self._connection, self._stream = connection, connection.deployment.stream

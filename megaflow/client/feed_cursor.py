@@ -4,10 +4,10 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
 from megaflow.schemas.base import Data, Name
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.rollouts import digest
 
 KEY_PREFIX = "epoch-"
@@ -55,10 +55,8 @@ class FeedCursor(Data):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        try:
+        with as_bad_input("cursor is not a string that feed.cursor gave"):
             return cls.model_validate_json(text)
-        except ValidationError as error:
-            raise BadInput(f"cursor is not a string that feed.cursor gave: {explain(error)}") from None
 
     @model_validator(mode="after")
     def _is_in_order(self) -> Self:

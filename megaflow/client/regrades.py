@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
-
 from megaflow.bus.backoff import persist
 from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.state import RolloutState
@@ -17,7 +15,7 @@ from megaflow.infra.spool import Content
 from megaflow.producers.forks import is_regradable, stopped
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.files import Stored
 from megaflow.schemas.repositories import Grading
 from megaflow.schemas.rollouts import PREDICTION, Origin, Recipe, StopReason, Work
@@ -84,10 +82,8 @@ class Regrade:
         self._add(request, origin)
 
     def _request(self, loaded: Loaded, fields: Mapping[str, Any]) -> e.RolloutRequested:
-        try:
+        with as_bad_input():
             request = e.RolloutRequested(**{**fields, **self._fields}, task=loaded.task)
-        except ValidationError as error:
-            raise BadInput(explain(error)) from None
         if loaded.task.lacks_lists:
             raise BadInput(f"{loaded.source} lacks FAIL_TO_PASS or PASS_TO_PASS: `megaflow tasks check` derives them")
         if objection := agents.objection(request):

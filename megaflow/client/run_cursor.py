@@ -4,13 +4,13 @@ import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Sequence
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from megaflow.bus.backoff import persist
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import topics
 from megaflow.schemas.base import Data, Name
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.rollouts import digest
 
 KEY_DIGITS = 8
@@ -34,10 +34,8 @@ class RunCursor(Data):
 
     @classmethod
     def parse(cls, text: str) -> "RunCursor":
-        try:
+        with as_bad_input("the cursor is not one that `run.cursor` gave"):
             return cls.model_validate_json(text)
-        except ValidationError as error:
-            raise BadInput(f"the cursor is not one that `run.cursor` gave: {explain(error)}") from None
 
 
 class RunProgress:

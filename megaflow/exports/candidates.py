@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from pydantic import ValidationError
-
 from megaflow.bus.backoff import persist
 from megaflow.infra.blobs import Blobs
 from megaflow.projections.index import RolloutEntry
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.topics import trajectory_key
 from megaflow.schemas.trajectories import Trajectory
 
@@ -50,10 +48,8 @@ class Candidate:
         if self._stored is None:
             key = trajectory_key(self.entry.run, self.entry.id)
             data = await self.blob(key, f": `megaflow replay {self.entry.run} -o DIR` rebuilds it")
-            try:
+            with as_bad_input(self.blobs.locate(key)):
                 self._stored = data, Trajectory.model_validate_json(data)
-            except ValidationError as error:
-                raise BadInput(f"{self.blobs.locate(key)}: {explain(error)}") from None
         return self._stored
 
     async def blob(self, key: str, remedy: str = "") -> bytes:

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from megaflow.domain.rollout.fold import stop_reason
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
-from megaflow.schemas.errors import BadInput, explain
+from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, StopReason
 from megaflow.schemas.tasks import Task
 
@@ -31,10 +29,8 @@ def forks(
     fields |= {**changes, "sampling": fields["sampling"] | changes.get("sampling", {})}
     fields |= {"run": run, "group": f"{parent.id}@{step}"}
     origin = Origin(rollout=parent.id, steps=_past(parent)[:step], forked=step)
-    try:
+    with as_bad_input():
         first = e.RolloutRequested(**fields, origin=origin)
-    except ValidationError as error:
-        raise BadInput(explain(error)) from None
     if first.max_steps <= step and first.model:
         raise BadInput(f"the first {step} steps use up all {first.max_steps}: give a larger --max-steps")
     return [e.RolloutRequested(**dict(first) | {"sample": sample}) for sample in range(samples)]

@@ -4,14 +4,12 @@ import asyncio
 from contextlib import aclosing
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from megaflow.bus.stream import Stream
 from megaflow.consumers.weight_events import WeightHistories, weights_event
 from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.projections.status import workers
 from megaflow.schemas import events as e
-from megaflow.schemas.errors import BadInput, MegaFlowError, explain
+from megaflow.schemas.errors import BadInput, MegaFlowError, as_bad_input
 from megaflow.schemas.settings import expand
 from megaflow.schemas.topics import CONTROL
 
@@ -32,11 +30,9 @@ class NoGateway(MegaFlowError):
 
 
 def update_of(model: str, path: str, version: int, generation: int) -> e.WeightsUpdated:
-    try:
+    with as_bad_input():
         where = path if "://" in path else str(expand(Path(path)))
         return e.WeightsUpdated(model=model, path=where, version=version, generation=generation)
-    except ValidationError as error:
-        raise BadInput(explain(error)) from None
 
 
 def restoration(history: WeightHistory, model: str, path: str, version: int) -> e.WeightsUpdated:

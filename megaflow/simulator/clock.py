@@ -4,16 +4,16 @@ import heapq
 from collections.abc import Callable
 from itertools import count
 
-Then = Callable[[], None]
+Callback = Callable[[], None]
 
 
 class VirtualClock:
     def __init__(self) -> None:
         self.now = 0.0
-        self._timers: list[tuple[float, int, Then]] = []
+        self._timers: list[tuple[float, int, Callback]] = []
         self._order = count()
 
-    def after(self, seconds: float, then: Then) -> None:
+    def after(self, seconds: float, then: Callback) -> None:
         heapq.heappush(self._timers, (self.now + max(seconds, 0), next(self._order), then))
 
     def advance(self, seconds: float) -> None:
@@ -24,22 +24,22 @@ class VirtualClock:
         self.now = until
 
 
-class Shared:
+class SharedResource:
     """A host's CPUs or its link: each user gets an equal part of `capacity` a second, and at most `most`."""
 
     def __init__(self, clock: VirtualClock, capacity: float, most: float) -> None:
         self._clock, self._capacity, self._most = clock, capacity, most
         self._served = self._rate = self._since = 0.0
-        self._ends: dict[Then, float] = {}
+        self._ends: dict[Callback, float] = {}
         """For each user, the value of `_served` at which it has had all that it asked for."""
         self._plans = 0
 
-    def use(self, amount: float, then: Then) -> None:
+    def use(self, amount: float, then: Callback) -> None:
         self._catch_up()
         self._ends[then] = self._served + amount
         self._plan()
 
-    def leave(self, then: Then) -> None:
+    def leave(self, then: Callback) -> None:
         if then in self._ends:
             self._catch_up()
             del self._ends[then]

@@ -12,17 +12,17 @@ from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
 from megaflow.schemas.machines import MOST_SANDBOXES
 from megaflow.simulator.hosts import Hardware
 from megaflow.simulator.inputs import Inputs
-from megaflow.simulator.world import World
+from megaflow.simulator.run import SimulatedRun
 
 QUIET_TICKS = 6
 """While no sandbox waits the fleet plans this much less often, because each plan visits every instance."""
 
 
 class SimulatedFleet:
-    def __init__(self, world: World, inputs: Inputs, fleet: FleetSettings, host: HostSettings) -> None:
-        self._world, self._inputs, self._fleet, self._host = world, inputs, fleet, host
+    def __init__(self, run: SimulatedRun, inputs: Inputs, fleet: FleetSettings, host: HostSettings) -> None:
+        self._run, self._inputs, self._fleet, self._host = run, inputs, fleet, host
         self._cloud = SimulatedCloud(
-            lambda: world.clock.now, inputs.boot_seconds, inputs.interruptions_per_hour, inputs.seed
+            lambda: run.clock.now, inputs.boot_seconds, inputs.interruptions_per_hour, inputs.seed
         )
         self._planner, self._state = Planner(fleet, host), FleetState()
         self._ticks = 0
@@ -34,12 +34,12 @@ class SimulatedFleet:
 
     def bills(self) -> list[float]:
         """One for each instance, from its launch to its end, or to now if it is kept warm."""
-        now = self._world.clock.now
+        now = self._run.clock.now
         spans = [*self._cloud.ended, *((instance, now) for instance in self._cloud.living.values())]
         return [(end - it.created) / 3600 * (self._fleet.price_of(it.offer) or 0) for it, end in spans]
 
     async def tick(self) -> None:
-        world, is_warned = self._world, False
+        run, is_warned = self._run, False
         for instance, news in self._cloud.news():
             self._record([(instance, news)])
             if isinstance(news, e.InstanceWarned):
@@ -47,17 +47,13 @@ class SimulatedFleet:
             elif instance in self._cloud.living:
                 self._boot(instance)
             else:
-                world.remove_host(instance)
-        world.schedule()
+                run.remove_host(instance)
+        run.schedule()
 
         self._ticks += 1
-        if (
-            is_warned
-            or (world.ledger.usage.unplaced and world.changes != self._planned)
-            or not self._ticks % QUIET_TICKS
-        ):
+        if is_warned or (run.ledger.usage.unplaced and run.changes != self._planned) or not self._ticks % QUIET_TICKS:
             await self._take_turn()
-            self._planned = world.changes
+            self._planned = run.changes
 
     def _boot(self, name: str) -> None:
         instance = self._cloud.living[name]
@@ -65,16 +61,16 @@ class SimulatedFleet:
         beat = e.Heartbeat(
             kind="docker", capacity=MOST_SANDBOXES, room=kind.room(self._host), instance=name, mode=instance.mode
         )
-        self._world.add_host(name, Hardware(kind.cpus, kind.memory_mb, self._inputs.instance_mbps), beat)
+        self._run.add_host(name, Hardware(kind.cpus, kind.memory_mb, self._inputs.instance_mbps), beat)
 
     async def _take_turn(self) -> None:
-        world, now = self._world, self._world.clock.now
-        plan = self._planner.decide(world.ledger, world.beats, self._state, now, uptime=SETTLING + now)
+        run, now = self._run, self._run.clock.now
+        plan = self._planner.decide(run.ledger, run.beats, self._state, now, uptime=SETTLING + now)
         self._record(plan.instances)
-        world.record(plan.slots)
+        run.record(plan.slots)
         for host, command in plan.hosts:
             if isinstance(command, e.Drain):
-                world.hosts[host].drain(command.seconds)
+                run.hosts[host].drain(command.seconds)
 
         for token, order in list(self._state.orders.items()):
             self._record([(token, e.LaunchAnswered(at=now, instances=await self._cloud.launch(order)))])

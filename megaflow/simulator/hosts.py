@@ -10,7 +10,7 @@ from megaflow.consumers.environment.host import CROWDED_SECONDS
 from megaflow.schemas import events as e
 from megaflow.schemas.fleet_settings import HostSettings
 from megaflow.schemas.rollouts import Cause
-from megaflow.simulator.clock import Shared, Then, VirtualClock
+from megaflow.simulator.clock import Callback, SharedResource, VirtualClock
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.workload import Profile
 
@@ -42,7 +42,7 @@ class RolloutProgress:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RunContext:
     clock: VirtualClock
     inputs: Inputs
     settings: HostSettings
@@ -55,29 +55,29 @@ class Surroundings:
 
 
 class SimulatedHost:
-    def __init__(self, name: str, hardware: Hardware, beat: e.Heartbeat, around: Surroundings) -> None:
-        inputs = around.inputs
-        self.around = around
-        self.cpus = Shared(around.clock, hardware.cpus, min(inputs.burst_cpus, inputs.declared_cpus))
+    def __init__(self, name: str, hardware: Hardware, beat: e.Heartbeat, context: RunContext) -> None:
+        inputs = context.inputs
+        self.context = context
+        self.cpus = SharedResource(context.clock, hardware.cpus, min(inputs.burst_cpus, inputs.declared_cpus))
         self.sandboxes: dict[SimulatedSandbox, None] = {}
         self._name, self._beat = name, beat
-        self._link = Shared(around.clock, hardware.mbps / 8, hardware.mbps / 8)
+        self._link = SharedResource(context.clock, hardware.mbps / 8, hardware.mbps / 8)
         self._images: dict[str, list[str]] = {}
-        self._awaited: dict[str, list[Then]] = {}
+        self._awaited: dict[str, list[Callback]] = {}
         self._unpulled: deque[str] = deque()
         self._available_mb: float = hardware.memory_mb - SYSTEM_MB
         self._calm_from = 0.0
         self._is_draining = self._is_gone = False
-        around.on_beat(name, beat)
+        context.on_beat(name, beat)
 
     def open(self, progress: RolloutProgress) -> None:
         sandbox = SimulatedSandbox(self, progress)
         self.sandboxes[sandbox] = None
         sandbox.go_on()
 
-    def fetch(self, image: str, then: Then) -> None:
+    def fetch(self, image: str, then: Callback) -> None:
         if image in self._images:
-            self.around.clock.after(0, then)
+            self.context.clock.after(0, then)
             return
         if image not in self._awaited:
             self._unpulled.append(image)
@@ -87,7 +87,7 @@ class SimulatedHost:
     def drain(self, seconds: float) -> None:
         self._is_draining = True
         self._tell_state()
-        self.around.clock.after(seconds, self._vacate)
+        self.context.clock.after(seconds, self._vacate)
 
     def vanish(self) -> None:
         self._is_gone = True
@@ -95,18 +95,18 @@ class SimulatedHost:
 
     def change_memory(self, change_mb: float) -> None:
         self._available_mb -= change_mb
-        if self.around.settings.memory_overcommit > 1:
+        if self.context.settings.memory_overcommit > 1:
             self._guard(has_grown=change_mb > 0)
 
     def _pull_next(self) -> None:
-        if self._unpulled and len(self._awaited) - len(self._unpulled) < self.around.pulls:
-            self._link.use(self.around.inputs.image_mb, partial(self._hold, self._unpulled.popleft()))
+        if self._unpulled and len(self._awaited) - len(self._unpulled) < self.context.pulls:
+            self._link.use(self.context.inputs.image_mb, partial(self._hold, self._unpulled.popleft()))
 
     def _hold(self, image: str) -> None:
         if self._is_gone:
             return
         self._images[image] = [image]
-        self.around.on_images(self._name, dict(self._images))
+        self.context.on_images(self._name, dict(self._images))
         for then in self._awaited.pop(image):
             then()
         self._pull_next()
@@ -117,7 +117,7 @@ class SimulatedHost:
 
     def _guard(self, has_grown: bool) -> None:
         """The rule of the real host's `_watch_memory`."""
-        clock, reserve = self.around.clock, self.around.settings.reserved_memory_mb
+        clock, reserve = self.context.clock, self.context.settings.reserved_memory_mb
         while has_grown and self._available_mb < reserve and len(self.sandboxes) > 1:
             self._calm_from = clock.now + CROWDED_SECONDS
             clock.after(CROWDED_SECONDS, self._tell_state)
@@ -125,12 +125,12 @@ class SimulatedHost:
         self._tell_state()
 
     def _tell_state(self) -> None:
-        around = self.around
-        is_short = self._available_mb < 2 * around.settings.reserved_memory_mb or around.clock.now < self._calm_from
+        context = self.context
+        is_short = self._available_mb < 2 * context.settings.reserved_memory_mb or context.clock.now < self._calm_from
         state = "draining" if self._is_draining else "crowded" if is_short and self.sandboxes else "up"
         if state != self._beat.state and not self._is_gone:
             self._beat = self._beat.model_copy(update={"state": state})
-            around.on_beat(self._name, self._beat)
+            context.on_beat(self._name, self._beat)
 
 
 class SimulatedSandbox:
@@ -145,15 +145,15 @@ class SimulatedSandbox:
 
     def lose(self, cause: Cause) -> None:
         self._close()
-        self._host.around.on_loss(self._progress, cause)
+        self._host.context.on_loss(self._progress, cause)
 
     def _live(self) -> Iterator[float]:
         """Each turn starts something that will call `go_on`, and yields the memory that is held meanwhile."""
         host, progress, profile = self._host, self._progress, self._progress.profile
-        clock = host.around.clock
+        clock = host.context.clock
         host.fetch(profile.image, self.go_on)
         yield 0
-        clock.after(host.around.inputs.open_seconds, self.go_on)
+        clock.after(host.context.inputs.open_seconds, self.go_on)
         yield 0
 
         if progress.ready is None:
@@ -172,11 +172,11 @@ class SimulatedSandbox:
             progress.step, progress.answer_due, progress.evictions = progress.step + 1, None, 0
 
         self._close()
-        host.around.on_end(progress)
+        host.context.on_end(progress)
         yield 0
 
     def _hold(self, memory_mb: float) -> None:
-        memory_mb = min(memory_mb, self._host.around.inputs.declared_memory_mb)
+        memory_mb = min(memory_mb, self._host.context.inputs.declared_memory_mb)
         change, self._memory_mb = memory_mb - self._memory_mb, memory_mb
         self._host.change_memory(change)
 

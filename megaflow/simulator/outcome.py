@@ -6,7 +6,7 @@ from typing import Literal
 from megaflow.schemas.base import Data
 from megaflow.schemas.rollouts import Cause
 from megaflow.simulator.inputs import Inputs
-from megaflow.simulator.world import World
+from megaflow.simulator.run import SimulatedRun
 
 
 class PolicyOutcome(Data):
@@ -32,9 +32,9 @@ class PolicyOutcome(Data):
 
 
 def sum_up(
-    policy: str, world: World, inputs: Inputs, instances: int, cost: float, unbilled: float = 0
+    policy: str, run: SimulatedRun, inputs: Inputs, instances: int, cost: float, unbilled: float = 0
 ) -> PolicyOutcome:
-    ended = world.ended
+    ended = run.ended
     return PolicyOutcome(
         policy=policy,
         cost=round(cost, 4),
@@ -45,8 +45,8 @@ def sum_up(
         run_minutes=round(ended[-1].ended / 60, 2),
         instances=instances,
         unbilled_cost=round(unbilled, 4),
-        evictions=world.losses[Cause.HOST_CROWDED],
-        interruptions=world.losses[Cause.HOST_STOPPED],
+        evictions=run.losses[Cause.HOST_CROWDED],
+        interruptions=run.losses[Cause.HOST_STOPPED],
         failed=sum(it.is_failed for it in ended),
         over_limit=sum(it.profile.burst_mb > inputs.declared_memory_mb for it in ended),
     )

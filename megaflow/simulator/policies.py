@@ -12,8 +12,8 @@ from megaflow.simulator.fleet import SimulatedFleet
 from megaflow.simulator.hosts import Hardware
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.outcome import PolicyOutcome, sum_up
+from megaflow.simulator.run import SimulatedRun
 from megaflow.simulator.workload import draw
-from megaflow.simulator.world import World
 
 BIG_MACHINE = Hardware(cpus=208, memory_mb=3 * 2**20, mbps=1000)
 TASKS_ON_BIG_MACHINE = 50
@@ -46,18 +46,18 @@ class PolicyComparison:
     async def centralised(self) -> PolicyOutcome:
         """It is billed as the paper bills it: the machines for their rollouts' mean time, and not for the tail."""
         settings = self._with(host=HostSettings(), mode="persistent")
-        world = World(self._inputs, settings, self._profiles, knows_images=False)
+        run = SimulatedRun(self._inputs, settings, self._profiles, knows_images=False)
         machines = math.ceil(self._at_once / TASKS_ON_BIG_MACHINE)
         for number in range(machines):
-            world.add_host(f"machine-{number}", BIG_MACHINE, e.Heartbeat(kind="docker", capacity=TASKS_ON_BIG_MACHINE))
+            run.add_host(f"machine-{number}", BIG_MACHINE, e.Heartbeat(kind="docker", capacity=TASKS_ON_BIG_MACHINE))
 
         async def tick() -> None:
-            world.schedule()
+            run.schedule()
 
-        await self._play(world, tick, lambda: world.is_done)
+        await self._play(run, tick, lambda: run.is_done)
         each_second = machines * self._inputs.centralised_price / 3600
-        cost = each_second * sum(it.ended - it.admitted for it in world.ended) / self._at_once
-        return sum_up("centralised", world, self._inputs, machines, cost, each_second * world.ended[-1].ended - cost)
+        cost = each_second * sum(it.ended - it.admitted for it in run.ended) / self._at_once
+        return sum_up("centralised", run, self._inputs, machines, cost, each_second * run.ended[-1].ended - cost)
 
     async def paper(self) -> PolicyOutcome:
         """A task that declares more than the instance has gets all of it."""
@@ -92,20 +92,20 @@ class PolicyComparison:
         return await self._rent(policy, self._inputs, fleet.model_copy(update={"types": types}), settings)
 
     async def _rent(self, policy: str, inputs: Inputs, fleet: FleetSettings, settings: Settings) -> PolicyOutcome:
-        world = World(inputs, settings, self._profiles)
-        renting = SimulatedFleet(world, inputs, fleet, settings.host)
-        await self._play(world, renting.tick, lambda: world.is_done and renting.is_back_to_rest)
+        run = SimulatedRun(inputs, settings, self._profiles)
+        renting = SimulatedFleet(run, inputs, fleet, settings.host)
+        await self._play(run, renting.tick, lambda: run.is_done and renting.is_back_to_rest)
         bills = renting.bills()
-        return sum_up(policy, world, inputs, len(bills), sum(bills))
+        return sum_up(policy, run, inputs, len(bills), sum(bills))
 
-    async def _play(self, world: World, tick: Callable[[], Awaitable[None]], is_over: Callable[[], bool]) -> None:
+    async def _play(self, run: SimulatedRun, tick: Callable[[], Awaitable[None]], is_over: Callable[[], bool]) -> None:
         """Hosts run on exact times. The scheduler and the fleet look at them in ticks, a thousand or so a rollout."""
         seconds = min(max(self._inputs.rollout_minutes * 60 / 1000, 1), 5)
         patience = 24 * 3600 + 10 * max(sum(map(sum, profile.steps)) for profile in self._profiles)
         while not is_over():
             await tick()
-            world.clock.advance(seconds)
-            if world.clock.now - (world.ended[-1].ended if world.ended else 0) > patience:
+            run.clock.advance(seconds)
+            if run.clock.now - (run.ended[-1].ended if run.ended else 0) > patience:
                 raise BadInput(f"this run would not end: nothing finished in {patience / 3600:.0f} simulated hours")
             await asyncio.sleep(0)  # Or Ctrl-C would wait for the end.
 

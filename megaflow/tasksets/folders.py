@@ -11,7 +11,7 @@ from megaflow.schemas.errors import BadInput
 from megaflow.tasksets.bundles import FileEntry
 
 # pip compiles the packaged examples as it installs them, and that must not change the tasks.
-LITTER = {"__pycache__", ".DS_Store"}
+NEVER_BUNDLED = {"__pycache__", ".DS_Store"}
 
 MAX_SCRIPT_BYTES = 16 * 2**20
 """A larger .sh file is data, and is left as it is."""
@@ -71,7 +71,7 @@ def _walk(
     folder: Path, prefix: PurePosixPath, above: tuple[Path, ...], task: Path, ignores: Callable[[PurePosixPath], bool]
 ) -> Iterator[FileEntry]:
     root = above[0]
-    for path in sorted(path for path in folder.iterdir() if path.name not in LITTER):
+    for path in sorted(path for path in folder.iterdir() if path.name not in NEVER_BUNDLED):
         name = prefix / path.name
         if ignores(name) and (path.is_symlink() or not path.is_dir()):  # A folder may hold an exception.
             continue

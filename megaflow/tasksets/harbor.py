@@ -15,7 +15,7 @@ from megaflow.tasksets.bundles import Bundler, FileEntry
 from megaflow.tasksets.folders import child
 from megaflow.tasksets.harbor_config import StepSection, TaskConfig, VerifierSection
 from megaflow.tasksets.harbor_environment import COMPOSE_FILE, Definition
-from megaflow.tasksets.harbor_startup import Chore, in_turn
+from megaflow.tasksets.harbor_startup import SetupStep, as_setup
 from megaflow.tasksets.loaded import MAX_INSTRUCTION_BYTES, Loaded
 from megaflow.tasksets.selection import TaskCandidate
 
@@ -99,12 +99,12 @@ class _Reader:
             raise BadInput(f"{stray}: task.toml lists no [[steps]]")
         definition = Definition(self.task, self._own("environment"), config.environment, self.bundler)
         hands_back = bool(config.artifact_paths or first.verifier.is_separate)
-        files, chores = self._arrival(first)
+        files, setup_steps = self._preparation(first)
         environment = definition.environment(
             network=(first.agent.network_mode or config.environment.network) == "public",
             user=first.agent.user,
             files=files,
-            chores=chores,
+            setup_steps=setup_steps,
         )
         return Task(
             name=config.task.name or self.task.resolve().name,
@@ -127,20 +127,20 @@ class _Reader:
         return folder
 
     def _stage(self, step: StepSection, definition: Definition) -> Stage:
-        entries, chores = self._arrival(step)
-        setup, healthcheck = in_turn(chores)
+        entries, setup_steps = self._preparation(step)
+        setup, healthcheck = as_setup(setup_steps)
         files = self.bundler.bundle(entries, str(self._folder(step))) if entries else None
         return Stage(name=step.name, files=files, setup=setup, healthcheck=healthcheck, **self._work(step, definition))
 
-    def _arrival(self, step: StepSection) -> tuple[list[FileEntry], list[Chore]]:
+    def _preparation(self, step: StepSection) -> tuple[list[FileEntry], list[SetupStep]]:
         """What a step adds to the working folder, and what has to succeed before its agent starts."""
         workdir = child(self._folder(step), "workdir") if self.config.steps else None
         entries = folders.entries(workdir, self.task) if workdir else []
         entries = [
             folders.runnable(replace(it, name="setup.sh")) if it.name.lower() == "setup.sh" else it for it in entries
         ]
-        chores: list[Chore] = ['bash "$PWD/setup.sh"'] if any(it.name == "setup.sh" for it in entries) else []
-        return entries, [*chores, step.healthcheck.check] if step.healthcheck else chores
+        setup_steps: list[SetupStep] = ['bash "$PWD/setup.sh"'] if any(it.name == "setup.sh" for it in entries) else []
+        return entries, [*setup_steps, step.healthcheck.check] if step.healthcheck else setup_steps
 
     def _work(self, step: StepSection, definition: Definition) -> dict[str, Any]:
         """The fields that a task and its later stages both have."""

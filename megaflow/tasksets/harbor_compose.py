@@ -225,12 +225,12 @@ def read(path: Path, task: Path, variables: Mapping[str, str]) -> tuple[Document
     if len(services) > MAX_SIDECARS + 1:
         raise document.refusal(["services"], f"over the limit of {MAX_SIDECARS} beside {MAIN}")
     for name in services:
-        if objection := _objection(name, services):
-            raise document.refusal(["services", name, *objection[:-1]], objection[-1])
+        if problem := _problem(name, services):
+            raise document.refusal(["services", name, *problem[:-1]], problem[-1])
     return document, _in_order(services, document)
 
 
-def _objection(name: str, services: Mapping[str, Service]) -> tuple[str, ...]:
+def _problem(name: str, services: Mapping[str, Service]) -> tuple[str, ...]:
     """The keys that lead to what is wrong with a service, and the cause."""
     service = services[name]
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,62}", name):

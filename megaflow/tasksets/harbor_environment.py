@@ -16,7 +16,7 @@ from megaflow.tasksets.bundles import Bundler, FileEntry
 from megaflow.tasksets.folders import child
 from megaflow.tasksets.harbor_compose import MAIN, Build, Main, Service
 from megaflow.tasksets.harbor_config import EnvironmentSection
-from megaflow.tasksets.harbor_startup import Chore
+from megaflow.tasksets.harbor_startup import SetupStep
 from megaflow.tasksets.harbor_yaml import Document
 
 COMPOSE_FILE = "docker-compose.yaml"
@@ -50,16 +50,21 @@ class Definition:
                 raise BadInput(f"{path}: Harbor reads only {COMPOSE_FILE}; rename it")
 
     def environment(
-        self, *, network: bool, user: str | None = None, files: Sequence[FileEntry] = (), chores: Sequence[Chore] = ()
+        self,
+        *,
+        network: bool,
+        user: str | None = None,
+        files: Sequence[FileEntry] = (),
+        setup_steps: Sequence[SetupStep] = (),
     ) -> Environment:
-        """`files` join the working folder, and `chores` follow the container's own start."""
+        """`files` join the working folder, and `setup_steps` follow the container's own start."""
         section, main = self.section, self.main
         image, build = self._image()
         is_loose = not (self.holds_tests or self._compose or child(self.folder, "Dockerfile"))
         loose = folders.entries(self.folder, self.task) if is_loose and os.path.lexists(self.folder) else []
         entries = folders.overlaid(loose, files)
         own_check = section.healthcheck.check if section.healthcheck else None
-        setup, healthcheck = harbor_startup.in_turn([self._program(user), main.check, own_check, *chores])
+        setup, healthcheck = harbor_startup.as_setup([self._program(user), main.check, own_check, *setup_steps])
         return Environment(
             image=image,
             build=build,

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from megaflow.schemas.containers import Healthcheck
 
-Chore = str | Healthcheck
+SetupStep = str | Healthcheck
 """A bash command that has to succeed, or a check to wait for."""
 
 ENTRYPOINT_SECONDS = 10
@@ -36,16 +36,16 @@ until timeout {check.timeout:g} bash -c {command}; do
 done"""
 
 
-def in_turn(chores: Sequence[Chore | None]) -> tuple[str | None, Healthcheck | None]:
-    given = [chore for chore in chores if chore]
+def as_setup(setup_steps: Sequence[SetupStep | None]) -> tuple[str | None, Healthcheck | None]:
+    given = [step for step in setup_steps if step]
     last = given[-1] if given and isinstance(given[-1], Healthcheck) else None
     return "\n".join(map(_script, given[:-1] if last else given)) or None, last
 
 
-def _script(chore: Chore) -> str:
-    if isinstance(chore, Healthcheck):
-        return WAIT.format(check=chore, command=shlex.quote(chore.command), period=round(chore.start_period))
-    return f"{chore} || exit"
+def _script(step: SetupStep) -> str:
+    if isinstance(step, Healthcheck):
+        return WAIT.format(check=step, command=shlex.quote(step.command), period=round(step.start_period))
+    return f"{step} || exit"
 
 
 def in_the_background(entrypoint: Sequence[str], command: Sequence[str] | None) -> str | None:

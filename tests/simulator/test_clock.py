@@ -1,11 +1,11 @@
 from functools import partial
 
-from megaflow.simulator.clock import Shared, VirtualClock
+from megaflow.simulator.clock import SharedResource, VirtualClock
 
 
 def test_users_share_evenly_up_to_their_most_and_speed_up_when_others_leave():
     clock, ends = VirtualClock(), {}
-    cpus = Shared(clock, capacity=3, most=2)
+    cpus = SharedResource(clock, capacity=3, most=2)
     short, long, lost = (
         partial(lambda name: ends.update({name: clock.now}), name) for name in ("short", "long", "lost")
     )

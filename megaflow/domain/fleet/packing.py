@@ -57,7 +57,7 @@ def is_kind(kind: Kind | None, wanted: e.EnvRequested) -> bool:
     return kind is None or kind.serves(wanted.needs, wanted.kind)
 
 
-class Market:
+class OfferCatalog:
     """The offers that the settings allow, in the order in which they are tried."""
 
     def __init__(self, settings: FleetSettings, host: HostSettings) -> None:

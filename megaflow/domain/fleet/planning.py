@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from megaflow.domain.fleet.packing import Market, PlannedVacancy
+from megaflow.domain.fleet.packing import OfferCatalog, PlannedVacancy
 from megaflow.domain.fleet.state import REFUSAL_PAUSE, FleetState, Rental
 from megaflow.domain.scheduling.ledger import NOTHING, Entry, Ledger
 from megaflow.domain.scheduling.placement import suits, waiting
@@ -41,7 +41,7 @@ class FleetPlan:
 
 
 @dataclass(slots=True)
-class Watch:
+class InstanceTimers:
     """One instance's timers. A new leader starts them afresh, which only makes it more patient."""
 
     heard: float
@@ -55,8 +55,8 @@ class Planner:
 
     def __init__(self, settings: FleetSettings, host: HostSettings, label: str = "", kind: Kind | None = None) -> None:
         self.settings, self.label = settings, label
-        self.market = Market(settings, host)
-        self.watches: dict[str, Watch] = {}
+        self.market = OfferCatalog(settings, host)
+        self.timers: dict[str, InstanceTimers] = {}
         self.started = math.inf
         self.kind = kind
         """That of the sandboxes on our instances. Where they choose it, it is known once one has been heard."""
@@ -68,7 +68,7 @@ class Planner:
         if uptime < SETTLING:
             return FleetPlan()
         self.started = min(self.started, now)
-        self.watches = {it: self.watches.get(it) or Watch(uptime, uptime, uptime) for it in state.rentals}
+        self.timers = {it: self.timers.get(it) or InstanceTimers(uptime, uptime, uptime) for it in state.rentals}
         return PlanningRound(self, ledger, hosts, state, now, uptime).plan()
 
 
@@ -82,7 +82,7 @@ class PlanningRound:
         now: float,
         uptime: float,
     ) -> None:
-        self._planner, self._settings, self._watches = planner, planner.settings, planner.watches
+        self._planner, self._settings, self._timers = planner, planner.settings, planner.timers
         self._ledger, self._hosts, self._state, self._now, self._uptime = ledger, hosts, state, now, uptime
         self._host_of = {beat.instance: host for host, beat in hosts.items() if beat.instance}
         self._plan = FleetPlan()
@@ -97,9 +97,9 @@ class PlanningRound:
         new = self._planner.market.pack(self._demand(), self._supply(), self._planner.kind, self._state, self._now)
         free = self._settings.max_instances - self._state.count
         self._shrink(len(new) - free - self._leaving)
-        self._shed(-free - self._leaving)
+        self._retire_excess(-free - self._leaving)
         if new and not (free or self._leaving) and (first := new[0][1].first):
-            self._make_way(first)
+            self._free_one_for(first)
         self._order([(offer, vacancy.mode) for offer, vacancy in new], free)
         self._extend()
         self._forget()
@@ -122,19 +122,19 @@ class PlanningRound:
             self._drain(instance, rental.deadline)
 
     def _is_alive(self, instance: str, rental: Rental) -> bool:
-        watch, beat = self._watches[instance], self._beat(instance)
+        timers, beat = self._timers[instance], self._beat(instance)
         if beat and beat.kind and beat.state != "sick":
-            watch.heard, self._planner.kind = self._uptime, beat.sandbox_kind
+            timers.heard, self._planner.kind = self._uptime, beat.sandbox_kind
             if not rental.has_joined:
                 self._plan.instances.append((instance, e.InstanceJoined()))
         if beat or rental.state != "stopped":
-            watch.unstopped = self._uptime
+            timers.unstopped = self._uptime
 
         if rental.state == "gone":
             fault = "it is gone"
-        elif self._uptime - watch.unstopped > (0 if rental.has_joined else STOPPED_PATIENCE):
+        elif self._uptime - timers.unstopped > (0 if rental.has_joined else STOPPED_PATIENCE):
             fault = "it has stopped"
-        elif self._uptime - watch.heard > self._settings.boot_timeout:
+        elif self._uptime - timers.heard > self._settings.boot_timeout:
             fault = f"no working host was heard on it for {self._settings.boot_timeout:g} s"
         else:
             return True
@@ -149,7 +149,7 @@ class PlanningRound:
         if not (slot and slot.wanted):
             return self._ledger.is_vacant(instance)
         if beat is None:
-            return self._uptime - self._watches[instance].heard > GRACE
+            return self._uptime - self._timers[instance].heard > GRACE
         return slot.last_host != self._host_of[instance] or not suits(beat, slot.wanted)
 
     def _retire(self, instance: str, is_forced: bool = False) -> None:
@@ -158,9 +158,9 @@ class PlanningRound:
         self._leaving += 1
 
     def _drain(self, instance: str, deadline: float) -> None:
-        watch, host = self._watches[instance], self._host_of.get(instance)
-        if host and watch.drained != host:
-            watch.drained = host
+        timers, host = self._timers[instance], self._host_of.get(instance)
+        if host and timers.drained != host:
+            timers.drained = host
             self._plan.hosts.append((host, e.Drain(seconds=max(0, deadline - self._now) * (1 - DRAIN_MARGIN))))
 
     def _demand(self) -> Iterator[e.EnvRequested]:
@@ -168,8 +168,8 @@ class PlanningRound:
         ledger = self._ledger
         if warned := {instance for instance, rental in self._state.rentals.items() if rental.deadline}:
             yield from (slot.wanted for slot in ledger.slots.values() if slot.wanted and slot.instance in warned)
-        housed = {rollout for instance, rollout in ledger.tenants.items() if instance in self._staying}
-        yield from (wanted for rollout, _, wanted in waiting(ledger) if rollout not in housed)
+        served = {rollout for instance, rollout in ledger.tenants.items() if instance in self._staying}
+        yield from (wanted for rollout, _, wanted in waiting(ledger) if rollout not in served)
 
     def _supply(self) -> list[PlannedVacancy]:
         """In about the order in which the scheduler fills them."""
@@ -191,7 +191,7 @@ class PlanningRound:
         return [*fixed, *(self._vacancies[instance] for instance in rented), *ordered]
 
     def _is_expected(self, instance: str, rental: Rental) -> bool:
-        is_just_quiet = self._uptime - self._watches[instance].heard <= GRACE
+        is_just_quiet = self._uptime - self._timers[instance].heard <= GRACE
         return not rental.has_joined or (is_just_quiet and not self._ledger.usage.occupied[instance])
 
     def _free_on(self, host: str) -> PlannedVacancy:
@@ -207,23 +207,21 @@ class PlanningRound:
         for instance in self._staying:
             vacancy = self._vacancies.get(instance)
             if self._ledger.usage.occupied[instance] or instance in self._ledger.tenants or (vacancy and vacancy.first):
-                self._watches[instance].needed = self._uptime
+                self._timers[instance].needed = self._uptime
             else:
                 idle.append(instance)
 
         spare = self._persistent() - self._settings.warm_instances
         patience = {"persistent": self._settings.idle_seconds, "ephemeral": min(self._settings.idle_seconds, GRACE)}
-        idle.sort(
-            key=lambda it: (self._staying[it].mode == "persistent", it in self._host_of, self._watches[it].needed)
-        )
+        idle.sort(key=lambda it: (self._staying[it].mode == "persistent", it in self._host_of, self._timers[it].needed))
         for instance in idle:
             mode = self._staying[instance].mode
-            is_due = self._uptime - self._watches[instance].needed >= patience[mode]
+            is_due = self._uptime - self._timers[instance].needed >= patience[mode]
             if excess > 0 or (is_due and (mode == "ephemeral" or spare > 0)):
                 self._retire(instance)
                 excess, spare = excess - 1, spare - (mode == "persistent")
 
-    def _shed(self, excess: int) -> None:
+    def _retire_excess(self, excess: int) -> None:
         """Above a maximum that was lowered, the least busy are left to empty. Ephemeral ones end by themselves."""
         if excess > 0:
             shared = sorted(
@@ -235,7 +233,7 @@ class PlanningRound:
     def _persistent(self) -> int:
         return sum(rental.mode == "persistent" for rental in self._staying.values())
 
-    def _make_way(self, wanted: e.EnvRequested) -> None:
+    def _free_one_for(self, wanted: e.EnvRequested) -> None:
         """Busy instances are refilled for ever, so one is left to empty for a sandbox that none of them could hold."""
         rooms = self._planner.market.rooms
         ours: list[Rental | e.LaunchOrdered] = [*self._staying.values(), *self._state.orders.values()]

@@ -21,7 +21,7 @@ from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.settings import S3Settings
 
 URL = re.compile(r"s3://(?P<bucket>[\w.-]+)(?:/(?P<prefix>.*?))?/?", re.ASCII)
-GREETING_SECONDS = 10
+CONNECT_SECONDS = 10
 DELETES_AT_ONCE = 16
 CHUNK_BYTES = 2**22
 PART_BYTES = 2**25
@@ -61,7 +61,7 @@ class S3Blobs:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             with self._diagnosed():
-                async with asyncio.timeout(GREETING_SECONDS):
+                async with asyncio.timeout(CONNECT_SECONDS):
                     self._client = await stack.enter_async_context(self._new_client())
                     await self._ensure_bucket()
             self._opened = stack.pop_all()

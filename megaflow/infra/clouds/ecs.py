@@ -65,7 +65,7 @@ Result = TypeVar("Result")
 log = structlog.get_logger()
 
 
-class Foreseen(Exception):
+class ExpectedRefusal(Exception):
     """A refusal that the caller said it would handle. Its text is the code."""
 
 
@@ -96,7 +96,7 @@ class EcsCloud:
         try:
             answer = await self._call("RunInstances", "IdempotentParameterMismatch", **self._parameters(order))
             ids = sorted(answer["InstanceIdSets"]["InstanceIdSet"])
-        except Foreseen:
+        except ExpectedRefusal:
             ids = self._settled(order, await self._tagged({ORDER: order.token}))
         self._unlisted |= dict.fromkeys(ids, time.monotonic())
         return ids
@@ -110,7 +110,7 @@ class EcsCloud:
             parameters = {"InstanceId": instance.id, "AutoReleaseTime": _release_time(release_at)}
             try:
                 await self._call("ModifyInstanceAutoReleaseTime", *GONE, *LOCKED, **parameters)
-            except Foreseen as code:
+            except ExpectedRefusal as code:
                 if str(code) not in GONE:
                     log.warning("ECS will not put off an instance's release", instance=instance.id, cause=str(code))
 
@@ -201,16 +201,16 @@ class EcsCloud:
 
     async def _delete(self, ids: list[str]) -> dict[str, str]:
         """One instance can fail a whole call, which is then halved until it stands alone. Return why each stays."""
-        foreseen = *GONE, *LOCKED, "IncorrectInstanceStatus"
+        expected = *GONE, *LOCKED, "IncorrectInstanceStatus"
         try:
-            await self._call("DeleteInstances", *foreseen, InstanceIds=ids, Force=True)
-        except Foreseen as code:
+            await self._call("DeleteInstances", *expected, InstanceIds=ids, Force=True)
+        except ExpectedRefusal as code:
             if half := len(ids) // 2:
                 return await self._delete(ids[:half]) | await self._delete(ids[half:])
             return {} if str(code) in GONE else {ids[0]: str(code)}
         return {}
 
-    async def _call(self, action: str, *foreseen: str, **parameters: object) -> Answer:
+    async def _call(self, action: str, *expected: str, **parameters: object) -> Answer:
         request = getattr(import_module(f"aliyunsdkecs.request.v20140526.{action}Request"), f"{action}Request")()
         if user_data := parameters.pop("UserData", None):
             request.add_body_params("UserData", user_data)  # too long for an address
@@ -219,8 +219,8 @@ class EcsCloud:
         try:
             return await self._sdk.send(request, self._alibaba.endpoint)
         except ApiRefusal as refusal:
-            if refusal.code.startswith(foreseen) and refusal.code != CONFLICT:
-                raise Foreseen(refusal.code) from None
+            if refusal.code.startswith(expected) and refusal.code != CONFLICT:
+                raise ExpectedRefusal(refusal.code) from None
             raise _error(refusal, is_launch=action == "RunInstances") from None
 
     async def _pages(self, action: str, **parameters: object) -> list[Answer]:

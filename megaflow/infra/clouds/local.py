@@ -1,7 +1,7 @@
 """A cloud whose instances are processes of this machine.
 
-An instance is a record in a folder, and a keeper that holds the lock on that record for as long as its host runs. So
-instances outlive whoever launched them, and no process id is ever stored.
+An instance is a record in a folder, and a supervisor that holds the lock on that record for as long as its host runs.
+So instances outlive whoever launched them, and no process id is ever stored.
 """
 
 import asyncio
@@ -70,7 +70,7 @@ class LocalCloud:
             _set_release_time(record, 0)
         with suppress(TimeoutError):
             async with asyncio.timeout(2 * local_instance.GRACE):
-                while records := [record for record in records if _is_kept(record)]:
+                while records := [record for record in records if _is_supervised(record)]:
                     await asyncio.sleep(local_instance.INTERVAL)
 
     async def report(self, figures: Mapping[str, float]) -> None:
@@ -95,7 +95,7 @@ class LocalCloud:
     def _existing(self) -> list[tuple[Instance, InstanceRecord]]:
         found = []
         for path in sorted(self._records.iterdir()):
-            release_at, is_kept = local_instance.release_time(path), _is_kept(path)
+            release_at, is_supervised = local_instance.release_time(path), _is_supervised(path)
             if release_at > time.time():
                 with suppress(FileNotFoundError):
                     it = InstanceRecord.model_validate_json(path.read_bytes())
@@ -103,8 +103,8 @@ class LocalCloud:
                     instance = Instance(
                         path.name, order.token, order.offer, order.mode, "running", it.created, release_at
                     )
-                    found.append((instance if is_kept else instance._replace(state="stopped"), it))
-            elif not is_kept:
+                    found.append((instance if is_supervised else instance._replace(state="stopped"), it))
+            elif not is_supervised:
                 path.unlink(missing_ok=True)
         return found
 
@@ -172,7 +172,7 @@ def _locked(path: Path) -> Iterator[int]:
         yield file.fileno()
 
 
-def _is_kept(record: Path) -> bool:
+def _is_supervised(record: Path) -> bool:
     try:
         with record.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

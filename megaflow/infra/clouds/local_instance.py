@@ -1,4 +1,4 @@
-"""The life of one local instance, as a script: `keeper.py RECORD COMMAND...`.
+"""The life of one local instance, as a script: `local_instance.py RECORD COMMAND...`.
 
 It runs the command until the record's release time. Only it signals that process, which is its child, so a process id
 that has been reused is never hit. It imports nothing of ours, so that it starts at once and stays small.
@@ -31,7 +31,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def keep(record: Path, command: list[str]) -> None:
+def supervise(record: Path, command: list[str]) -> None:
     with subprocess.Popen(command, preexec_fn=_die_with_parent) as host:
         while release_time(record) > time.time():
             if host.poll() is not None:
@@ -46,4 +46,4 @@ def keep(record: Path, command: list[str]) -> None:
 
 
 if __name__ == "__main__" and os.fork() == 0:  # The launcher is left with no child to wait for.
-    keep(Path(sys.argv[1]), sys.argv[2:])
+    supervise(Path(sys.argv[1]), sys.argv[2:])

@@ -44,8 +44,8 @@ class RemoteGateway:
         body, turn = to_json(call), next(self._turns)
         reasons = []
         clock = asyncio.get_running_loop().time
-        shunned = {url for url, at in self._failed_at.items() if clock() - at < SILENCE}
-        for url in sorted(self._urls[turn:] + self._urls[:turn], key=shunned.__contains__):
+        failed = {url for url, at in self._failed_at.items() if clock() - at < SILENCE}
+        for url in sorted(self._urls[turn:] + self._urls[:turn], key=failed.__contains__):
             try:
                 return await self._ask(url, body)
             except Unreachable as error:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megaflow import MegaFlowError
 
-PATIENCE = timedelta(days=30)
+SCATTER_TIMEOUT = timedelta(days=30)
 """The others wait while rank 0 waits for rollouts, which would outlast NCCL's time-out."""
 
 
@@ -20,7 +20,7 @@ class Ranks:
         self.device = device
         self.count: int = dist.get_world_size()
         self.is_first: bool = dist.get_rank() == 0
-        self._cpu_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._cpu_group = dist.new_group(backend="gloo", timeout=SCATTER_TIMEOUT)
 
     def scatter(self, shares: Sequence[Any] | None = None) -> Any:
         """Rank 0 gives a share for each rank, and each gets its own."""

@@ -1,4 +1,4 @@
-"""The makers' SDKs, pointed at a real front."""
+"""The makers' SDKs, pointed at a real gateway server."""
 
 import anthropic
 import openai

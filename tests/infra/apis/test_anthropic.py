@@ -1,4 +1,4 @@
-"""Anthropic's own SDK against the front."""
+"""Anthropic's own SDK against the gateway server."""
 
 import anthropic
 import pytest

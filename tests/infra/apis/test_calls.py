@@ -1,4 +1,4 @@
-"""A worker's remote gateway against the front, and against replicas that fail."""
+"""A worker's remote gateway against the gateway server, and against replicas that fail."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""OpenAI's own SDK against the front."""
+"""OpenAI's own SDK against the gateway server."""
 
 import openai
 import pytest

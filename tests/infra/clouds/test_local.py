@@ -80,10 +80,10 @@ class TestLocalCloud(CloudContract):
 
     async def test_an_instance_ends_by_itself_and_cannot_be_extended_afterwards(self, cloud, order, said):
         (instance,) = await cloud.launch(order())
-        host, keeper, *_ = await said(instance)
+        host, supervisor, *_ = await said(instance)
 
         await cloud.extend([instance], time.time() + 0.3)
-        await until(lambda: not is_alive(host) and not is_alive(keeper))
+        await until(lambda: not is_alive(host) and not is_alive(supervisor))
 
         await cloud.extend([instance], time.time() + 3600)
         assert await cloud.instances() == []
@@ -97,14 +97,14 @@ class TestLocalCloud(CloudContract):
         await cloud.release([instance])
         await until(lambda: not is_alive(host))
 
-    @pytest.mark.parametrize("victim", ["host", "keeper"])
+    @pytest.mark.parametrize("victim", ["host", "supervisor"])
     async def test_changes_follow_an_instance_through_a_crash(self, cloud, order, said, victim):
         async with aclosing(cloud.changes()) as changes:
             (instance,) = await cloud.launch(order())
             assert await anext(changes) == (instance, "running")
-            host, keeper, *_ = await said(instance)
+            host, supervisor, *_ = await said(instance)
 
-            os.kill(int({"host": host, "keeper": keeper}[victim]), signal.SIGKILL)
+            os.kill(int({"host": host, "supervisor": supervisor}[victim]), signal.SIGKILL)
             assert await anext(changes) == (instance, "stopped")
             await until(lambda: not is_alive(host))
 

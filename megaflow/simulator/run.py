@@ -17,12 +17,12 @@ from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task, Verifier
 from megaflow.schemas.topics import DEFAULT_QUEUE
 from megaflow.simulator.clock import VirtualClock
-from megaflow.simulator.hosts import Hardware, RolloutProgress, SimulatedHost, Surroundings
+from megaflow.simulator.hosts import Hardware, RolloutProgress, RunContext, SimulatedHost
 from megaflow.simulator.inputs import Inputs
 from megaflow.simulator.workload import Profile
 
 
-class World:
+class SimulatedRun:
     def __init__(
         self, inputs: Inputs, settings: Settings, profiles: Sequence[Profile], knows_images: bool = True
     ) -> None:
@@ -44,7 +44,7 @@ class World:
         self._settings, self._knows_images = settings, knows_images
         self._locality, self._prefetcher = ImageLocality(), Prefetcher()
         self._scheduled = -1
-        self._around = Surroundings(
+        self._context = RunContext(
             self.clock,
             inputs,
             settings.host,
@@ -60,7 +60,7 @@ class World:
         return len(self.ended) == len(self._rollouts)
 
     def add_host(self, name: str, hardware: Hardware, beat: e.Heartbeat) -> None:
-        self.hosts[name] = SimulatedHost(name, hardware, beat, self._around)
+        self.hosts[name] = SimulatedHost(name, hardware, beat, self._context)
 
     def remove_host(self, name: str) -> None:
         if host := self.hosts.pop(name, None):
