@@ -38,7 +38,7 @@ class DockerApi:
     """Each call has a client of its own: the SDK pools connections by URL, so a shared one would reuse none."""
 
     def __init__(self, client: docker.APIClient) -> None:
-        self._socket_path: str | None = getattr(getattr(client, "_custom_adapter", None), "socket_path", None)
+        self._socket_path: str | None = getattr(client.get_adapter(client.base_url), "socket_path", None)
         self._template = client
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "docker")
 

@@ -132,7 +132,7 @@ class DockerEngine:
             self.client = docker.from_env(timeout=300)
         except docker.errors.DockerException:
             unavailable("no Docker engine answers, and starting one needs root and dockerd")
-        path = getattr(getattr(self.client.api, "_custom_adapter", None), "socket_path", None)
+        path = getattr(self.client.api.get_adapter(self.client.api.base_url), "socket_path", None)
         self.host = f"unix://{path}" if path else os.environ.get("DOCKER_HOST", self.client.api.base_url)
 
     def _add_image(self):

@@ -20,8 +20,8 @@ from megaflow.infra.images.names import as_tag, repository_of
 log = structlog.get_logger()
 
 AWAITED_SECONDS = 1800
-STOCK_IMAGES = 200
-STOCK_LAYERS = 24
+LISTED_IMAGES = 200
+LISTED_LAYERS = 24
 
 
 class ImageCache:
@@ -29,7 +29,7 @@ class ImageCache:
 
     def __init__(self, engine: dict[str, Any], budget_mb: int | None) -> None:
         self.record = _open_record(folder_for(engine))
-        self.stock: dict[str, list[str]] = {}
+        self.held: dict[str, list[str]] = {}
         self.is_full = False
         """Images that are in use or awaited leave no room for another."""
         self._budget_mb, self._disk = budget_mb, disk_of(engine)
@@ -78,12 +78,12 @@ class ImageCache:
             entries = {image: entry for image, entry in entries.items() if image in listed}
             for image in self._trim(client, entries, listed):
                 del entries[image]
-            self._take_stock(entries)
+            self._list_held(entries)
 
-    def _take_stock(self, entries: dict[str, CachedImage]) -> None:
+    def _list_held(self, entries: dict[str, CachedImage]) -> None:
         latest_first = sorted(entries, key=self.record.last_use, reverse=True)
         keyed = [(key, entries[image]) for image in latest_first for key in sorted(entries[image].keys)]
-        self.stock = {key: list(entry.layers)[:STOCK_LAYERS] for key, entry in reversed(keyed[:STOCK_IMAGES])}
+        self.held = {key: list(entry.layers)[:LISTED_LAYERS] for key, entry in reversed(keyed[:LISTED_IMAGES])}
 
     def _trim(self, client: Any, entries: dict[str, CachedImage], listed: dict[str, dict[str, Any]]) -> list[str]:
         ours = {image: entry for image, entry in entries.items() if _is_ours(entry, listed[image])}

@@ -106,8 +106,8 @@ class Fetch:
         return replace(image, name=image.id)
 
     async def _pull(self, source: str, tries: float = math.inf) -> None:
-        def request(client: Any) -> Iterator[dict[str, Any]]:
-            for entry in client.pull(source, stream=True, decode=True):
+        def request(client: Any, login: object) -> Iterator[dict[str, Any]]:
+            for entry in client.pull(source, stream=True, decode=True, auth_config=login):
                 yield entry
                 if "error" in entry:
                     return
@@ -126,7 +126,7 @@ class Fetch:
         network = None if self._host.has_bridge else "none"
         options = {"tag": self._key, "rm": True, "forcerm": True, "network_mode": network, "custom_context": True}
 
-        def request(client: Any) -> Iterator[dict[str, Any]]:
+        def request(client: Any, login: object) -> Iterator[dict[str, Any]]:
             steps: list[Lease] = []
             try:
                 for entry in client.build(
@@ -184,10 +184,10 @@ class Fetch:
     async def _share(self, image: LocalImage, shared: str) -> None:
         repository, tag = shared.rsplit(":", 1)
 
-        def request(client: Any) -> Iterator[dict[str, Any]]:
+        def request(client: Any, login: object) -> Iterator[dict[str, Any]]:
             self._host.cache.note(client, client.inspect_image(image.id), None, tag=shared, is_new=False)
             client.tag(image.id, repository, tag)
-            yield from client.push(repository, tag, stream=True, decode=True)
+            yield from client.push(repository, tag, stream=True, decode=True, auth_config=login)
 
         registry = resolve_repository_name(repository)[0]
         try:

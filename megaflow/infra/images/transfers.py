@@ -9,15 +9,16 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import docker
 import structlog
-from docker.auth import AuthConfig
+from docker.auth import encode_header, load_config
 
 from megaflow.infra.docker_api import DockerApi, in_own_thread
 from megaflow.infra.images.logins import Login, Logins
-from megaflow.infra.images.progress import EngineRequest, TransferProgress
+from megaflow.infra.images.progress import TransferProgress
 from megaflow.infra.sandboxes import ImageUnavailable
 from megaflow.schemas.errors import BadInput, Outage
 
@@ -55,7 +56,8 @@ _PRUNED = re.compile(r"No such image|unknown parent image")
 class Transfer:
     purpose: str
     """It follows "cannot" in an error."""
-    request: EngineRequest
+    request: Callable[[docker.APIClient, dict[str, str] | None], Iterable[dict[str, Any]]]
+    """It is given the registry's login, if the settings have one."""
     registry: str | None
     """None for a build."""
     timeout: float
@@ -102,8 +104,9 @@ class Transfers:
         """Return the error, if any, and how many tries it deserves. `logins` gets those that were used."""
 
         def request(client: docker.APIClient) -> Iterable[dict[str, Any]]:
-            _log_in(client, logins, keeps_others=transfer.registry is None)
-            return transfer.request(client)
+            if logins and not transfer.registry:
+                client.auth = partial(_with_logins, logins)
+            return transfer.request(client, logins[0].for_engine if logins else None)
 
         log.info("working on an image", purpose=transfer.purpose)
         try:
@@ -133,9 +136,9 @@ def _tries_for(error: str) -> float:
     return 2 if _PRUNED.search(error) else 1
 
 
-def _log_in(client: Any, logins: list[Login], *, keeps_others: bool) -> None:
-    """The SDK's `build` takes no login, and a credential helper would win over one that is added to its config."""
-    if logins:
-        others = client._auth_configs.get_all_credentials() if keeps_others else {}
-        ours = {login.for_engine["serveraddress"]: login.for_engine for login in logins}
-        client._auth_configs = AuthConfig({"auths": others | ours})
+def _with_logins(logins: list[Login], build: Any) -> Any:
+    """The SDK's `build` takes no login, so its header is written anew."""
+    ours = {login.for_engine["serveraddress"]: login.for_engine for login in logins}
+    dockers: Any = load_config()
+    build.headers["X-Registry-Config"] = encode_header(dockers.get_all_credentials() | ours)
+    return build

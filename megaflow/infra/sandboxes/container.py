@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import signal
 import struct
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -39,15 +39,16 @@ class Container:
     async def state(self) -> dict[str, Any]:
         return dict((await self._api.call(lambda client: client.inspect_container(self.name)))["State"])
 
-    async def describe(self, *, with_size: bool = False) -> dict[str, Any]:
-        """The engine's whole record. The SDK cannot ask for its size."""
+    async def describe(self) -> dict[str, Any]:
+        return dict(await self._ask(lambda client: client.inspect_container(self.name)))
 
-        def request(client: Any) -> Any:
-            url = client._url("/containers/{0}/json", self.name)
-            return client._result(client._get(url, params={"size": int(with_size)}), json=True)
+    async def layer_bytes(self) -> int:
+        listed = await self._ask(lambda client: client.containers(all=True, size=True, filters={"name": self.name}))
+        return sum(each.get("SizeRw") or 0 for each in listed)
 
+    async def _ask(self, request: Callable[[Any], Any]) -> Any:
         try:
-            return dict(await self._api.call(request))
+            return await self._api.call(request)
         except ENGINE_ERRORS as error:
             raise SandboxLost(f"the Docker engine does not describe the container: {cause(error)}") from error
 

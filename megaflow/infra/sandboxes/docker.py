@@ -128,10 +128,10 @@ class DockerRuntime:
         return [self._no_network] if self._no_network else []
 
     async def open(self, environment: Environment, pack: Pack, mounts: Mounts | None = None) -> Sandbox:
-        async with AsyncExitStack() as loans:
-            images = await self._borrow(loans, environment, pack, is_needed=True)
+        async with AsyncExitStack() as leases:
+            images = await self._lease(leases, environment, pack, is_needed=True)
             sandbox = await self._start(environment, images, pack, mounts)
-            sandbox.loans = loans.pop_all()
+            sandbox.leases = leases.pop_all()
         return sandbox
 
     async def _start(
@@ -187,23 +187,23 @@ class DockerRuntime:
     async def _helper_image(self) -> str:
         if self._is_like_engine:
             return await self._api.call(helper_image.provide)
-        async with AsyncExitStack() as loans:
-            return (await self._borrow(loans, Environment(), _no_files, is_needed=True))[0].id
+        async with AsyncExitStack() as leases:
+            return (await self._lease(leases, Environment(), _no_files, is_needed=True))[0].id
 
     async def prefetch(self, environment: Environment, pack: Pack) -> None:
         if self._prefetches >= PREFETCHES or self._images.is_full:
             return
         self._prefetches += 1
         try:
-            async with AsyncExitStack() as loans:
-                await self._borrow(loans, environment, pack, is_needed=False)
+            async with AsyncExitStack() as leases:
+                await self._lease(leases, environment, pack, is_needed=False)
         except Exception as error:
             log.info("a prefetch failed", cause=str(error))
         finally:
             self._prefetches -= 1
 
     def held_images(self) -> dict[str, list[str]]:
-        return self._images.stock
+        return self._images.held
 
     async def sweep(self, is_gone: Callable[[str], bool]) -> int:
         def is_orphan(labels: dict[str, str]) -> bool:
@@ -218,18 +218,18 @@ class DockerRuntime:
             raise SandboxLost(f"the Docker engine cannot be swept: {cause(error)}") from error
         return sum(not {SIDECAR_LABEL, HELPER_LABEL} & orphan["Labels"].keys() for orphan in orphans)
 
-    async def _borrow(
-        self, loans: AsyncExitStack, environment: Environment, pack: Pack, *, is_needed: bool
+    async def _lease(
+        self, leases: AsyncExitStack, environment: Environment, pack: Pack, *, is_needed: bool
     ) -> list[LocalImage]:
         """The sandbox's own image, and then its sidecars'."""
         parts: list[Environment | Sidecar] = [environment, *environment.sidecars]
-        borrow = partial(self._images.borrow, pack=pack, timeout=environment.build_timeout, is_needed=is_needed)
+        lease = partial(self._images.lease, pack=pack, timeout=environment.build_timeout, is_needed=is_needed)
         sources = [self._source_of(part) for part in parts]
-        tasks = [asyncio.create_task(loans.enter_async_context(borrow(source))) for source in sources]
+        tasks = [asyncio.create_task(leases.enter_async_context(lease(source))) for source in sources]
         try:
             return await asyncio.gather(*tasks)
         finally:
-            for task in tasks:  # Or one would add to `loans` after another's failure had closed it.
+            for task in tasks:  # Or one would add to `leases` after another's failure had closed it.
                 task.cancel()
 
     def _source_of(self, wanted: Environment | Sidecar) -> str | Files:

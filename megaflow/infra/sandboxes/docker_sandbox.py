@@ -66,7 +66,7 @@ class DockerSandbox(TaskSandbox):
         self._storage = StorageWatch(
             environment.storage_limit_mb * 2**20, self._disk_usage, self._stop_writing, engine.disk
         )
-        self.loans = AsyncExitStack()
+        self.leases = AsyncExitStack()
         """Its images, which it gives back when it closes."""
         self._accounts = Accounts()
         """As the image had them, so that an agent cannot take the verifier's user away."""
@@ -101,7 +101,7 @@ class DockerSandbox(TaskSandbox):
         try:
             await super().close()
         finally:
-            await self.loans.aclose()
+            await self.leases.aclose()
 
     @asynccontextmanager
     async def for_verifier(self, tests: Content | None, user: str | None) -> AsyncIterator[Shell]:
@@ -246,7 +246,7 @@ async def _disk_usage(container: Container, helper: Helper) -> int:
         volumes = [mount["Source"] for mount in record["Mounts"] if mount["Type"] == "volume"]
         with suppress(SandboxLost):
             return int(await helper.call("disk_usage", record["State"]["Pid"], volumes))
-    return int((await container.describe(with_size=True)).get("SizeRw") or 0)
+    return await container.layer_bytes()
 
 
 def _owned_by(tar: Content, owner: Account) -> Spool:
