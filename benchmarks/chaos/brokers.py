@@ -26,7 +26,7 @@ async def until_whole(kafka: KafkaCluster) -> None:
     try:
         while True:
             with suppress(Outage):
-                metadata = await cluster.patiently(lambda: cluster.metadata(None))
+                metadata = await cluster.retrying(lambda: cluster.metadata(None))
                 in_step = [len(copies) for *_, partitions in metadata.topics for _, _, _, _, copies, *_ in partitions]
                 if set(in_step) == {BROKERS}:
                     return

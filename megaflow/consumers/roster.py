@@ -19,7 +19,7 @@ SILENT = 7.0
 FORGOTTEN = 600.0
 
 
-class Sighting(NamedTuple):
+class LastHeartbeat(NamedTuple):
     heartbeat: Heartbeat
     at: float
 
@@ -45,7 +45,7 @@ class Roster:
         self.on_images: Callable[[str, Mapping[str, Sequence[str]]], None] = lambda host, images: None
         self._stream = stream
         self._alone = alone
-        self._sightings: dict[str, Sighting] = {}
+        self._heartbeats: dict[str, LastHeartbeat] = {}
         self._suspected: dict[str, float] = {}
         self._echo = asyncio.Event()
         self._wakes: set[asyncio.Event] = set()
@@ -62,7 +62,7 @@ class Roster:
     def present(self, within: float = LATE) -> dict[str, Heartbeat]:
         return {
             worker: heartbeat
-            for worker, (heartbeat, at) in self._sightings.items()
+            for worker, (heartbeat, at) in self._heartbeats.items()
             if self.now - at <= within and heartbeat.state != "stopped"
         }
 
@@ -71,10 +71,10 @@ class Roster:
         if worker == self.worker:
             return None
         self.reads_heartbeats = True
-        sighting = self._sightings.get(worker)
-        if self._alone or (sighting and sighting.heartbeat.state == "stopped"):
+        last = self._heartbeats.get(worker)
+        if self._alone or (last and last.heartbeat.state == "stopped"):
             return Cause.HOST_STOPPED
-        since = sighting.at if sighting else self._suspected.setdefault(worker, self.now)
+        since = last.at if last else self._suspected.setdefault(worker, self.now)
         return Cause.HOST_SILENT if self.now - since > SILENT else None
 
     async def run(self) -> None:
@@ -110,12 +110,12 @@ class Roster:
                 for _, event, _ in batch:
                     if event and isinstance(event.data, Heartbeat):
                         self._hear(event.subject, event.data)
-                    elif event and isinstance(event.data, HostStocked) and event.subject in self._sightings:
+                    elif event and isinstance(event.data, HostStocked) and event.subject in self._heartbeats:
                         self.on_images(event.subject, event.data.images)
 
     def _hear(self, worker: str, heartbeat: Heartbeat) -> None:
-        is_new = worker not in self._sightings
-        self._sightings[worker] = Sighting(heartbeat, self.now)
+        is_new = worker not in self._heartbeats
+        self._heartbeats[worker] = LastHeartbeat(heartbeat, self.now)
         self._suspected.pop(worker, None)
         if worker == self.worker:
             self.echoed = time.monotonic()
@@ -127,9 +127,9 @@ class Roster:
 
     def _forget(self) -> None:
         horizon = self.now - FORGOTTEN
-        for worker, seen in list(self._sightings.items()):
+        for worker, seen in list(self._heartbeats.items()):
             if seen.at <= horizon:
-                del self._sightings[worker]
+                del self._heartbeats[worker]
             if self.now - seen.at > SILENT:
                 self.on_images(worker, {})
         self._suspected = {worker: since for worker, since in self._suspected.items() if since > horizon}

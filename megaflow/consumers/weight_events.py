@@ -14,13 +14,13 @@ from megaflow.schemas.topics import CONTROL
 class WeightHistories(defaultdict[str, WeightHistory]):
     """By model."""
 
-    def __init__(self, stream: Stream, overhear: Callable[[Delivery], None] = lambda _: None) -> None:
-        """`overhear` is handed every record, so that a process reads `control` once."""
+    def __init__(self, stream: Stream, on_record: Callable[[Delivery], None] = lambda _: None) -> None:
+        """`on_record` is handed every record, so that a process reads `control` once."""
         super().__init__(WeightHistory)
         self.changed = asyncio.Event()
         self.position = 0
         self._stream = stream
-        self._overhear = overhear
+        self._on_record = on_record
 
     async def catch_up(self) -> None:
         async for delivery in self._stream.read(CONTROL, 0, (await self._stream.spans(CONTROL))[0]):
@@ -43,19 +43,19 @@ class WeightHistories(defaultdict[str, WeightHistory]):
     def _hear(self, delivery: Delivery) -> None:
         record, event, _ = delivery
         self.position = record.offset + 1
-        self._overhear(delivery)
+        self._on_record(delivery)
         if event and isinstance(event.data, e.WeightsUpdated | e.WeightsFailed | e.WeightsLive | e.WeightsRevoked):
             self[event.data.model].apply(event.data, record.offset, event.id)
 
 
-News = e.WeightsUpdated | e.WeightsLoaded | e.WeightsLive | e.WeightsFailed | e.WeightsRevoked
+WeightsPayload = e.WeightsUpdated | e.WeightsLoaded | e.WeightsLive | e.WeightsFailed | e.WeightsRevoked
 
 
-def weights_event(stream: Stream, data: News, replica: str = "") -> OutgoingEvent:
+def weights_event(stream: Stream, data: WeightsPayload, replica: str = "") -> OutgoingEvent:
     """The key is what compaction keeps one of."""
     return stream.outgoing(CONTROL, data.model, data, key="/".join(filter(None, [data.type, data.model, replica])))
 
 
-async def announce(stream: Stream, data: News, replica: str = "") -> int:
+async def announce(stream: Stream, data: WeightsPayload, replica: str = "") -> int:
     (offset,) = await stream.send([weights_event(stream, data, replica)])
     return offset

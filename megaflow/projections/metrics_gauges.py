@@ -89,10 +89,10 @@ def _room(gauge: str, sandboxes: int, size: Size | None) -> Iterator[Reading]:
 def of_gateway(gateway: Gateway, models: Names) -> Iterator[Reading]:
     for model, pool in gateway.pools.items():
         yield "model_calls_waiting", models(model), pool.waiting
-    for model, lineage in gateway.lineages.items():
-        if lineage.live and models(model) == model:  # Versions do not add up.
-            yield "weights_version", model, lineage.live.version
-            yield "weights_generation", model, lineage.live.generation
+    for model, history in gateway.histories.items():
+        if history.live and models(model) == model:  # Versions do not add up.
+            yield "weights_version", model, history.live.version
+            yield "weights_generation", model, history.live.generation
 
 
 def of_fleet(fleet: Fleet) -> Iterator[Reading]:

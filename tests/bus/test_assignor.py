@@ -6,37 +6,37 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 
 from megaflow.bus import Topic
 from megaflow.bus.kafka import KafkaBus, group
-from megaflow.bus.kafka.assignor import MemberAssignment, StickyAssignor, deal
+from megaflow.bus.kafka.assignor import MemberAssignment, StickyAssignor, assign_partitions
 from megaflow.schemas.settings import KafkaSettings
 
 
 def test_shares_stay_even_and_a_partition_moves_only_to_a_newcomer_or_from_one_who_left():
     chance = random.Random(0)
     for partitions in (1, 3, 8, 50):
-        hands = deal(range(partitions), {"first": MemberAssignment()})
+        assignments = assign_partitions(range(partitions), {"first": MemberAssignment()})
         for turn in range(200):
-            before = dict(hands)
-            if len(hands) > 1 and chance.random() < 0.5:
-                del hands[chance.choice(list(hands))]
+            before = dict(assignments)
+            if len(assignments) > 1 and chance.random() < 0.5:
+                del assignments[chance.choice(list(assignments))]
             else:
-                hands[f"member-{turn}"] = MemberAssignment()
-            hands = deal(range(partitions), hands)
+                assignments[f"member-{turn}"] = MemberAssignment()
+            assignments = assign_partitions(range(partitions), assignments)
 
-            sizes = [len(it.partitions) for it in hands.values()]
-            assert sorted(n for it in hands.values() for n in it.partitions) == list(range(partitions))
+            sizes = [len(it.partitions) for it in assignments.values()]
+            assert sorted(n for it in assignments.values() for n in it.partitions) == list(range(partitions))
             assert max(sizes) - min(sizes) <= 1
-            for member in hands.keys() & before.keys():
-                old, new = set(before[member].partitions), set(hands[member].partitions)
-                assert old <= new if len(hands) < len(before) else new <= old
+            for member in assignments.keys() & before.keys():
+                old, new = set(before[member].partitions), set(assignments[member].partitions)
+                assert old <= new if len(assignments) < len(before) else new <= old
 
 
 def test_a_member_that_missed_a_round_does_not_take_its_partition_back():
-    dealt = deal(
+    assigned = assign_partitions(
         [0],
         {"a-woken": MemberAssignment(round=1, partitions=[0]), "b-owner": MemberAssignment(round=2, partitions=[0])},
     )
 
-    assert dealt == {"a-woken": MemberAssignment(round=3), "b-owner": MemberAssignment(round=3, partitions=[0])}
+    assert assigned == {"a-woken": MemberAssignment(round=3), "b-owner": MemberAssignment(round=3, partitions=[0])}
 
 
 async def test_on_kafka_those_who_stay_keep_their_partitions(kafka_url):
@@ -47,7 +47,7 @@ async def test_on_kafka_those_who_stay_keep_their_partitions(kafka_url):
             async for shares[name] in membership.assignments():
                 changed.set()
 
-    async def dealt(names, each):
+    async def assigned(names, each):
         while [len(shares.get(it, ())) for it in names] != [each] * len(names):
             changed.clear()
             await changed.wait()
@@ -58,10 +58,10 @@ async def test_on_kafka_those_who_stay_keep_their_partitions(kafka_url):
         await bus.create([Topic("spread", keyed=True)])
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         members = {name: tasks.create_task(take_part(name)) for name in "abc"}
-        _, *before = await dealt("abc", 2)
+        _, *before = await assigned("abc", 2)
 
         members["a"].cancel()
-        after = await dealt("bc", 3)
+        after = await assigned("bc", 3)
         for member in members.values():
             member.cancel()
 
@@ -69,7 +69,7 @@ async def test_on_kafka_those_who_stay_keep_their_partitions(kafka_url):
 
 
 async def test_on_kafka_it_shares_a_group_with_a_worker_that_has_the_default_assignor(kafka_url, monkeypatch):
-    """The first to join leads, so each kind deals once while workers are replaced one by one."""
+    """The first to join leads, so each kind assigns once while workers are replaced one by one."""
     shares, changed = {}, asyncio.Event()
 
     async def take_part(name, assignor):
@@ -78,7 +78,7 @@ async def test_on_kafka_it_shares_a_group_with_a_worker_that_has_the_default_ass
             async for shares[name] in membership.assignments():
                 changed.set()
 
-    async def dealt(*names):
+    async def assigned(*names):
         while sorted(n for it in names for n in shares.get(it, ())) != [*range(6)] or not all(map(shares.get, names)):
             changed.clear()
             await changed.wait()
@@ -86,14 +86,14 @@ async def test_on_kafka_it_shares_a_group_with_a_worker_that_has_the_default_ass
     async with KafkaBus(kafka_url, KafkaSettings(partitions=6)) as bus, asyncio.TaskGroup() as tasks:
         await bus.create([Topic("spread", keyed=True)])
         first = tasks.create_task(take_part("first", lambda _: RoundRobinPartitionAssignor))
-        await dealt("first")
+        await assigned("first")
         ours = tasks.create_task(take_part("ours", StickyAssignor))
-        await dealt("first", "ours")
+        await assigned("first", "ours")
 
         first.cancel()
-        await dealt("ours")
+        await assigned("ours")
         last = tasks.create_task(take_part("last", lambda _: RoundRobinPartitionAssignor))
-        await dealt("ours", "last")
+        await assigned("ours", "last")
         ours.cancel()
         last.cancel()
 

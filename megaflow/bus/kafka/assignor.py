@@ -1,4 +1,4 @@
-"""Deals a group's partitions out evenly, and moves as few as it can, since a new owner has to read their history.
+"""Assigns a group's partitions evenly, and moves as few as it can, since a new owner has to read their history.
 
 aiokafka's default moves nearly all of them when one member dies, and its sticky assignor keeps its state in its class,
 which the groups of one process would share.
@@ -17,11 +17,13 @@ class MemberAssignment(BaseModel):
     partitions: list[int] = []
 
 
-def deal(partitions: Iterable[int], hands: Mapping[str, MemberAssignment]) -> dict[str, MemberAssignment]:
+def assign_partitions(
+    partitions: Iterable[int], assignments: Mapping[str, MemberAssignment]
+) -> dict[str, MemberAssignment]:
     """A tie goes to the member whose name sorts first."""
-    rounds = sorted(hands, key=lambda member: hands[member].round)
-    holders = {partition: member for member in rounds for partition in hands[member].partitions}
-    shares: dict[str, list[int]] = {member: [] for member in sorted(hands)}
+    rounds = sorted(assignments, key=lambda member: assignments[member].round)
+    holders = {partition: member for member in rounds for partition in assignments[member].partitions}
+    shares: dict[str, list[int]] = {member: [] for member in sorted(assignments)}
 
     def size(member: str) -> int:
         return len(shares[member])
@@ -31,7 +33,7 @@ def deal(partitions: Iterable[int], hands: Mapping[str, MemberAssignment]) -> di
     while size(fullest := max(shares, key=size)) > size(emptiest := min(shares, key=size)) + 1:
         shares[emptiest].append(shares[fullest].pop())
     return {
-        member: MemberAssignment(round=hands[rounds[-1]].round + 1, partitions=share)
+        member: MemberAssignment(round=assignments[rounds[-1]].round + 1, partitions=share)
         for member, share in shares.items()
     }
 
@@ -40,29 +42,31 @@ class StickyAssignor:
     """One member's assignor, as aiokafka calls it."""
 
     name = "roundrobin"
-    """The default's, since a group refuses a member that names another. Whichever kind leads can deal for both."""
+    """The default's, since a group refuses a member that names another. Whichever kind leads can assign for both."""
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
-        self._hand = _encode(MemberAssignment())
+        self._last = _encode(MemberAssignment())
 
     def metadata(self, topics: Iterable[str]) -> Any:
-        return ConsumerProtocolMemberMetadata(0, list(topics), self._hand)
+        return ConsumerProtocolMemberMetadata(0, list(topics), self._last)
 
     def assign(self, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
         """A member that has not yet heard of the topic gets nothing, and joins again when it has."""
         knowing = {member: it.user_data for member, it in members.items() if self._topic in it.subscription}
-        hands = {member: MemberAssignment.model_validate_json(data or "{}") for member, data in knowing.items()}
-        dealt = deal(cluster.partitions_for_topic(self._topic) or (), hands) if hands else {}
-        return {member: self._assignment(dealt.get(member, MemberAssignment())) for member in members}
+        assignments = {member: MemberAssignment.model_validate_json(data or "{}") for member, data in knowing.items()}
+        assigned = (
+            assign_partitions(cluster.partitions_for_topic(self._topic) or (), assignments) if assignments else {}
+        )
+        return {member: self._assignment(assigned.get(member, MemberAssignment())) for member in members}
 
     def on_assignment(self, assignment: Any) -> None:
-        self._hand = assignment.user_data
+        self._last = assignment.user_data
 
-    def _assignment(self, hand: MemberAssignment) -> Any:
-        share = [(self._topic, hand.partitions)] if hand.partitions else []
-        return ConsumerProtocolMemberAssignment(0, share, _encode(hand))
+    def _assignment(self, assignment: MemberAssignment) -> Any:
+        share = [(self._topic, assignment.partitions)] if assignment.partitions else []
+        return ConsumerProtocolMemberAssignment(0, share, _encode(assignment))
 
 
-def _encode(hand: MemberAssignment) -> bytes:
-    return hand.model_dump_json().encode()
+def _encode(assignment: MemberAssignment) -> bytes:
+    return assignment.model_dump_json().encode()

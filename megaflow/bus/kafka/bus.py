@@ -13,7 +13,7 @@ from aiokafka.partitioner import murmur2
 from megaflow.bus import Commit, Membership, Message, Record, Span, Topic, refuse_oversized
 from megaflow.bus.kafka.address import Address
 from megaflow.bus.kafka.cluster import Cluster
-from megaflow.bus.kafka.connection_check import greet
+from megaflow.bus.kafka.connection_check import check_connection
 from megaflow.bus.kafka.group import KafkaMembership
 from megaflow.bus.kafka.reader import Reader
 from megaflow.bus.kafka.topic_creation import ensure
@@ -46,25 +46,25 @@ class KafkaBus:
 
     async def __aenter__(self) -> Self:
         logging.getLogger("aiokafka").addHandler(QUIET)
-        cluster_id = await greet(self._address)
+        cluster_id = await check_connection(self._address)
         self.identity = hashlib.sha256(f"{cluster_id}/{self._prefix}".encode()).hexdigest()[:12]
         self._cluster = Cluster(self._address, self._watchdog, self._patience)
         self._writer = Writer(self._address, self._cluster, self._patience)
-        self._looking = asyncio.create_task(self._watchdog.run())
+        self._watchdog_task = asyncio.create_task(self._watchdog.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._looking.cancel()
+        self._watchdog_task.cancel()
         closings = [cluster.close() for cluster in (self._cluster, *self._reading)]
-        await asyncio.gather(asyncio.wait([self._looking]), self._writer.close(), *closings)
+        await asyncio.gather(asyncio.wait([self._watchdog_task]), self._writer.close(), *closings)
 
     async def create(self, topics: Sequence[Topic]) -> None:
         named = {self._prefix + topic.name: topic for topic in topics}
-        await self._cluster.patiently(lambda: ensure(self._cluster, named, self._settings))
+        await self._cluster.retrying(lambda: ensure(self._cluster, named, self._settings))
         await self.topics()
 
     async def topics(self) -> dict[str, int]:
-        layout = await self._cluster.patiently(self._cluster.layout)
+        layout = await self._cluster.retrying(self._cluster.layout)
         ours = {name.removeprefix(self._prefix): len(layout[name]) for name in layout if name.startswith(self._prefix)}
         self._sizes |= ours
         return ours
@@ -80,7 +80,7 @@ class KafkaBus:
 
     async def spans(self, topic: str) -> dict[int, Span]:
         await self._size(topic)
-        return await self._cluster.patiently(lambda: self._cluster.spans(self._prefix + topic))
+        return await self._cluster.retrying(lambda: self._cluster.spans(self._prefix + topic))
 
     async def follow(self, topic: str, partition: int, offset: int) -> AsyncGenerator[list[Record], None]:
         await self._wait_for_size(topic)
@@ -104,12 +104,12 @@ class KafkaBus:
     async def committed(self, group: str, topic: str) -> dict[int, Commit]:
         size = await self._size(topic)
         group, topic = self._prefix + group, self._prefix + topic
-        return await self._cluster.patiently(lambda: self._cluster.committed(group, topic, size))
+        return await self._cluster.retrying(lambda: self._cluster.committed(group, topic, size))
 
     async def truncate(self, topic: str, partition: int, offset: int) -> None:
         await self._check_partition(topic, partition)
         if offset > 0:  # to Kafka, -1 means everything
-            await self._cluster.patiently(lambda: self._cluster.truncate(self._prefix + topic, partition, offset))
+            await self._cluster.retrying(lambda: self._cluster.truncate(self._prefix + topic, partition, offset))
 
     async def _size(self, topic: str) -> int:
         if topic not in self._sizes and topic not in await self.topics():

@@ -46,7 +46,7 @@ class Cluster:
         self._closed = True
         await disconnect(self._client.close)
 
-    async def patiently(self, question: Callable[[], Awaitable[T]]) -> T:
+    async def retrying(self, question: Callable[[], Awaitable[T]]) -> T:
         """Ask until there is an answer, or raise `Outage` with the last reason why there was none."""
         outage = Outage(f"{self._address} does not answer")
 
@@ -55,7 +55,7 @@ class Cluster:
             try:
                 with explained(self._address):
                     await self._find_brokers()
-                    async with self.watchdog.over(self._client):
+                    async with self.watchdog.watching(self._client):
                         return await question()
             except Outage as failure:
                 outage, self._lost = failure, True
@@ -65,8 +65,8 @@ class Cluster:
             async with asyncio.timeout(self._patience):
                 with suppress(Outage):
                     return await ask()  # Setting up a retry costs a third as much as a fetch.
-                retrying = AsyncRetrying(retry=retry_if_exception_type(Outage), wait=wait_exponential(0.02, max=0.5))
-                return await retrying(ask)
+                again = AsyncRetrying(retry=retry_if_exception_type(Outage), wait=wait_exponential(0.02, max=0.5))
+                return await again(ask)
         except TimeoutError:
             raise outage from outage.__cause__
 

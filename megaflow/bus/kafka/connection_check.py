@@ -17,7 +17,7 @@ from megaflow.schemas.errors import BadInput, MegaFlowError, Outage
 Server = tuple[str, int]
 
 
-async def greet(address: Address) -> str:
+async def check_connection(address: Address) -> str:
     """Return the cluster's id, or raise with the reason why this client cannot use it."""
     metadata = await discover(address)
 

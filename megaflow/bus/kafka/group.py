@@ -46,23 +46,23 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        self._staying = asyncio.create_task(self._stay())
-        self._staying.add_done_callback(lambda _: self._announce())
+        self._membership_task = asyncio.create_task(self._keep_joining())
+        self._membership_task.add_done_callback(lambda _: self._announce())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._staying.cancel()
-        await asyncio.shield(asyncio.gather(self._staying, return_exceptions=True))
+        self._membership_task.cancel()
+        await asyncio.shield(asyncio.gather(self._membership_task, return_exceptions=True))
 
     async def assignments(self) -> AsyncGenerator[frozenset[int], None]:
         reported = None
-        while not self._staying.done():
+        while not self._membership_task.done():
             changed = self._changed
             if self._share is not None and self._share != reported:
                 yield (reported := self._share)
             await changed.wait()
-        if not self._staying.cancelled():
-            self._staying.result()
+        if not self._membership_task.cancelled():
+            self._membership_task.result()
 
     async def commit(self, commits: Mapping[int, Commit]) -> None:
         async def save() -> None:
@@ -72,7 +72,7 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
                 with self._tasks.tracking():
                     await self._coordinator.commit_offsets(self._subscription.subscription.assignment, offsets)
 
-        await self._cluster.patiently(save)
+        await self._cluster.retrying(save)
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         """Kafka revokes everything at each rebalance and gives most of it back, so nothing is reported yet."""
@@ -87,16 +87,16 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _stay(self) -> None:
+    async def _keep_joining(self) -> None:
         while True:
             try:
                 with explained(self._address):
-                    await self._take_part()
+                    await self._join()
             except Outage as outage:
                 log.warning("cannot stay in a group", group=self._group, cause=str(outage))
             await asyncio.sleep(1)
 
-    async def _take_part(self) -> None:
+    async def _join(self) -> None:
         # A request to join is held until a dead member's session ends, so it must be allowed longer than that.
         options = self._address.options(client_id=self._name, request_timeout_ms=SESSION_MS + 2000)
         client = AIOKafkaClient(**options, metadata_max_age_ms=10_000)

@@ -39,7 +39,7 @@ class Reader:
     async def batches(self) -> AsyncGenerator[list[Record], None]:
         while True:
             try:
-                batch = await self._cluster.patiently(self._fetch)
+                batch = await self._cluster.retrying(self._fetch)
             except Outage as outage:
                 log.warning("cannot read the bus", topic=self._topic, cause=str(outage))
                 continue

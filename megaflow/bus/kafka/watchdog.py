@@ -15,7 +15,7 @@ from megaflow.schemas.errors import MegaFlowError
 
 STALLED_SECONDS = 1.5
 """Longer than a reader's empty poll, so that a sound cluster is asked nothing."""
-LOOK_SECONDS = 0.5
+CHECK_SECONDS = 0.5
 
 
 class BrokerWait(NamedTuple):
@@ -30,7 +30,7 @@ class BrokerWatchdog:
         self._waits: dict[asyncio.Timeout, BrokerWait] = {}
 
     @asynccontextmanager
-    async def over(self, client: Any) -> AsyncIterator[None]:
+    async def watching(self, client: Any) -> AsyncIterator[None]:
         """Raise `TimeoutError` if calls are stalled and one of this client's brokers has left the cluster."""
         brokers = {broker.nodeId for broker in client.cluster.brokers()}
         async with asyncio.timeout(None) as deadline:
@@ -43,13 +43,13 @@ class BrokerWatchdog:
     async def run(self) -> None:
         clock = asyncio.get_running_loop().time
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(CHECK_SECONDS)
             oldest = next(iter(self._waits.values()), None)
             if oldest and clock() - oldest.began > STALLED_SECONDS:
                 with suppress(MegaFlowError):
-                    await self._look()
+                    await self._check_brokers()
 
-    async def _look(self) -> None:
+    async def _check_brokers(self) -> None:
         alive = {broker for broker, *_ in (await discover(self._address)).brokers}
         for deadline, wait in self._waits.items():
             if alive and wait.brokers - alive and not deadline.expired():

@@ -67,7 +67,7 @@ class ProducerSession:
             self._deadlines.add(deadline)
             try:
                 await self._wait_for_start()
-                async with self._watchdog.over(self._producer.client):
+                async with self._watchdog.watching(self._producer.client):
                     for message, partition in zip(messages, partitions, strict=True):
                         receipts.append(await self._send(message, partition))
                         if len(receipts) > 1:  # A long list may wait for room many times, and is not stuck for that.
@@ -80,7 +80,7 @@ class ProducerSession:
 
     async def _start(self, cluster: Cluster) -> None:
         # The producer tries its servers one by one, so a frozen one from the URL would hold it up.
-        options = self._address.options(bootstrap_servers=await cluster.patiently(cluster.live_servers))
+        options = self._address.options(bootstrap_servers=await cluster.retrying(cluster.live_servers))
         self._producer = AIOKafkaProducer(**options, acks="all", enable_idempotence=True, max_batch_size=BATCH_BYTES)
         with self._tasks.tracking():
             await self._producer.start()

@@ -41,7 +41,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._turn = asyncio.Lock()
+        self._write_lock = asyncio.Lock()
         self._waiting = 0
 
     async def open(self) -> None:
@@ -49,7 +49,7 @@ class Database:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._connection = sqlite3.connect(self._path, timeout=0, isolation_level=None)
         try:
-            await self._in_turn(self._prepare)
+            await self._in_order(self._prepare)
         except BaseException:
             self.close()
             raise
@@ -66,7 +66,7 @@ class Database:
 
     async def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
         """Apply all of `change` or none of it, after the changes that were asked for earlier."""
-        return await self._in_turn(lambda: self._transact(change))
+        return await self._in_order(lambda: self._transact(change))
 
     def flush(self) -> None:
         """Bring what is committed onto the disk. It blocks, so it has its own connection, for use in a thread."""
@@ -75,14 +75,14 @@ class Database:
         with suppress(sqlite3.Error), closing(sqlite3.connect(existing, uri=True, timeout=0)) as connection:
             connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
-    async def _in_turn(self, work: Callable[[], T]) -> T:
+    async def _in_order(self, work: Callable[[], T]) -> T:
         with self._explained():
             if not self._waiting:
                 with _unless_locked():
                     return work()
             self._waiting += 1
             try:
-                async with asyncio.timeout(LOCK_SECONDS), self._turn:
+                async with asyncio.timeout(LOCK_SECONDS), self._write_lock:
                     return await _when_unlocked(work)
             finally:
                 self._waiting -= 1

@@ -1,4 +1,4 @@
-"""Groups on the embedded log: members hold leases, and partitions are dealt to them in order of arrival."""
+"""Groups on the embedded log: members hold leases, and partitions are assigned to them in order of arrival."""
 
 import asyncio
 import secrets
@@ -71,10 +71,10 @@ class SqliteMembership:
                 log.warning("cannot renew a lease", group=self._group, cause=str(outage))
 
     async def _renew(self) -> None:
-        if await self._database.write(self._take_seat):
+        if await self._database.write(self._renew_lease):
             self._watcher.announce((self._topic, self._group))
 
-    def _take_seat(self, connection: sqlite3.Connection) -> bool:
+    def _renew_lease(self, connection: sqlite3.Connection) -> bool:
         """Keep this member's seat, or take the last one; unseat the silent; say whether the group changed."""
         now = time.time()
         seated = connection.execute("UPDATE members SET seen = ? WHERE name = ?", [now, self._name]).rowcount

@@ -54,8 +54,8 @@ class SqliteBus:
             [(self.identity,)] = await self._database.rows("SELECT identity FROM log")
             if self._exclusive:
                 await self._database.write(lambda connection: connection.execute("DELETE FROM members"))
-            for chore in (self._watcher.run(), self._keep_flushing()):
-                stack.callback(asyncio.create_task(chore).cancel)
+            for job in (self._watcher.run(), self._keep_flushing()):
+                stack.callback(asyncio.create_task(job).cancel)
             self._opened = stack.pop_all()
         return self
 

@@ -28,7 +28,7 @@ class Watcher:
         self._marks: dict[Subject, object] = {}
         self._version = None
         self._last_change = time.monotonic()
-        self._stirred = asyncio.Event()
+        self._changed_lately = asyncio.Event()
 
     def next_change(self, subject: Subject) -> asyncio.Event:
         """Take this before reading, so that no change slips in between the read and the wait."""
@@ -38,27 +38,27 @@ class Watcher:
 
     def announce(self, subject: Subject) -> None:
         self._last_change = time.monotonic()
-        self._stirred.set()
+        self._changed_lately.set()
         if change := self._changes.pop(subject, None):
             change.set()
 
     async def run(self) -> None:
         while True:
-            await (self._rest() if self._expects_answers else asyncio.sleep(IDLE_POLL_SECONDS))
+            await (self._wait_to_poll() if self._expects_answers else asyncio.sleep(IDLE_POLL_SECONDS))
             with suppress(MegaFlowError):  # the readers and writers report it
-                await self._look()
+                await self._poll()
 
-    async def _rest(self) -> None:
+    async def _wait_to_poll(self) -> None:
         """Look less often the longer it has been quiet, but hurry after a write of ours: an answer may follow."""
         await asyncio.sleep(BUSY_POLL_SECONDS)
         quiet = time.monotonic() - self._last_change
         if quiet > 20 * BUSY_POLL_SECONDS:
-            self._stirred.clear()
+            self._changed_lately.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(quiet / 20, IDLE_POLL_SECONDS)):
-                    await self._stirred.wait()
+                    await self._changed_lately.wait()
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         [(version,)] = await self._database.rows("PRAGMA data_version")
         if version == self._version:
             return

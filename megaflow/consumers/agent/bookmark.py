@@ -17,35 +17,35 @@ BYTES_FOR_A_KEY = 4
 
 class Bookmark(NamedTuple):
     position: int = 0
-    sieve: bytes = b"\0"
+    bitmap: bytes = b"\0"
     """A bit for each rollout that was live there. One that shares a bit is folded for nothing, which does no harm."""
 
     @classmethod
     def at(cls, position: int, live: Collection[str]) -> Self:
-        sieve = bytearray(min(BYTES_FOR_A_KEY * len(live) + 1, MOST_BYTES))
+        bitmap = bytearray(min(BYTES_FOR_A_KEY * len(live) + 1, MOST_BYTES))
         for key in live:
-            byte, bit = _place(key, len(sieve))
-            sieve[byte] |= 1 << bit
-        return cls(position, bytes(sieve))
+            byte, bit = _place(key, len(bitmap))
+            bitmap[byte] |= 1 << bit
+        return cls(position, bytes(bitmap))
 
     @classmethod
     def read(cls, note: str) -> Self:
         """A note that is not one of these, as after an operator has moved the group, passes everything."""
         try:
-            position, sieve = note.split()
-            return cls(int(position), base64.b64decode(sieve, validate=True))
+            position, bitmap = note.split()
+            return cls(int(position), base64.b64decode(bitmap, validate=True))
         except ValueError:
             return cls()
 
     @property
     def note(self) -> str:
-        return f"{self.position} {base64.b64encode(self.sieve).decode()}"
+        return f"{self.position} {base64.b64encode(self.bitmap).decode()}"
 
     def may_matter(self, record: Record) -> bool:
         if record.offset >= self.position:
             return True
-        byte, bit = _place(record.key, len(self.sieve))
-        return bool(self.sieve[byte] >> bit & 1)
+        byte, bit = _place(record.key, len(self.bitmap))
+        return bool(self.bitmap[byte] >> bit & 1)
 
 
 def _place(key: str, size: int) -> tuple[int, int]:

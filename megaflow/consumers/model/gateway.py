@@ -27,7 +27,7 @@ from megaflow.schemas.settings import Endpoint, Prices, Settings
 from megaflow.schemas.topics import CALLS
 
 BYTES_IN_A_TOKEN = 3.5
-MAX_SPOILT = 10
+MAX_DISCARDED = 10
 """How often one call is sampled again because its replica's weights changed under it."""
 MAX_UNRECORDED = 10_000
 
@@ -48,7 +48,7 @@ class Gateway:
     def __init__(self, stream: Stream, settings: Settings, connect: Connect, gateways: Callable[[], int]) -> None:
         """`gateways` counts those that are up, which share each KV cache evenly."""
         self._rates = Rates(stream)
-        self.lineages = WeightHistories(stream, self._rates.hear)
+        self.histories = WeightHistories(stream, self._rates.hear)
         self.gateways = gateways
         self.on_event: Callable[[str | None, e.Payload], None] | None = None
         """Told the model with the answer or the fault of each call that belongs to no rollout."""
@@ -65,11 +65,11 @@ class Gateway:
         self._idle.set()
 
     async def run(self) -> None:
-        await self.lineages.catch_up()
+        await self.histories.catch_up()
         self.is_ready.set()
         try:
             async with asyncio.TaskGroup() as tasks:
-                for job in (self.lineages.follow, self._rates.run, self._record):
+                for job in (self.histories.follow, self._rates.run, self._record):
                     tasks.create_task(job())
         finally:
             for pool in self.pools.values():
@@ -145,22 +145,22 @@ class Gateway:
 
     async def _try_replicas(self, job: GatewayCall) -> Answer:
         failed: list[Replica] = []
-        spoilt = 0
-        while spoilt < MAX_SPOILT:
-            async with job.pool.seat(job.call.rollout, job.tokens, avoid=failed) as seat:
+        discarded = 0
+        while discarded < MAX_DISCARDED:
+            async with job.pool.reserve(job.call.rollout, job.tokens, avoid=failed) as reservation:
                 try:
-                    if answer := await self._ask(job, seat):
+                    if answer := await self._ask(job, reservation):
                         return answer
-                    spoilt += 1
+                    discarded += 1
                 except ModelError as error:
-                    failed.append(seat.replica)
+                    failed.append(reservation.replica)
                     if error.cause != Cause.MODEL_UNAVAILABLE or len(failed) == len(job.pool.replicas):
                         raise
         raise ModelError(Cause.MODEL_UNAVAILABLE, f"the weights of {job.call.model!r} keep changing in mid-call")
 
-    async def _ask(self, job: GatewayCall, seat: Reservation) -> Answer | None:
+    async def _ask(self, job: GatewayCall, reservation: Reservation) -> Answer | None:
         """None if there is no telling which weights sampled it."""
-        call, pool, replica = job.call, job.pool, seat.replica
+        call, pool, replica = job.call, job.pool, reservation.replica
         if call.token_in:
             sample = await self._token_in[pool].prepare(call, job.sampling, pool.endpoint, replica)
         else:
@@ -170,7 +170,7 @@ class Gateway:
         async with replica.calling(self._settings.model_timeout):
             with Stopwatch() as stopwatch:
                 reply = await sample()
-            after = seat.label and await replica.read_label()
+            after = reservation.label and await replica.read_label()
 
         usage = reply.usage
         if usage.prompt_tokens is not None and usage.completion_tokens is not None:
@@ -179,18 +179,18 @@ class Gateway:
             await self._rates.settle(call.model, rate, used - job.tokens)
         elif call.needs_cost:
             raise ModelError(Cause.MODEL_REJECTED, f"{replica.url} counts no tokens, so the cost cannot be capped")
-        if seat.label and not (after and after.is_still(seat.label)):
+        if reservation.label and not (after and after.is_still(reservation.label)):
             return None
         took = max(stopwatch.seconds - reply.waited, 0)
-        seconds = pool.pace.agent_seconds(reply, took)
-        stamped = _stamped(reply, job, seat.label)
+        seconds = pool.stalls.agent_seconds(reply, took)
+        stamped = _stamped(reply, job, reservation.label)
         return Answer(reply=stamped, seconds=round(seconds, 6), stalled=round(took - seconds, 6))
 
     def _has_caught_up(self, model: str, label: WeightLabel) -> bool:
-        lineage = self.lineages.get(model)
-        if lineage and label.load in lineage.revoked:
+        history = self.histories.get(model)
+        if history and label.load in history.revoked:
             return False
-        return label.has_caught_up(self._stream.bus.identity, lineage.live if lineage else None)
+        return label.has_caught_up(self._stream.bus.identity, history.live if history else None)
 
     async def _note(self, call: Call, answer: Answer) -> None:
         """A rollout's worker records its calls. Any other is no delta of an earlier one, so its prompt is left out."""

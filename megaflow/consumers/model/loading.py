@@ -42,14 +42,14 @@ async def load(
     link = links / label.load
     await _point([link], folder)
     earlier = await asyncio.to_thread(lambda: [it for it in links.glob("[!.]*") if it != link])
-    await _hold(replica, loading)  # Only now is it sure that those are earlier.
+    await _check_label(replica, loading)  # Only now is it sure that those are earlier.
     await _point(earlier, link)
     await engine.load(link)
     await engine.reset_cache()
     await engine.resume()
 
     measured = await _check(engine, probe)
-    await _hold(replica, loading)
+    await _check_label(replica, loading)
     await replica.relabel(label)
     return measured
 
@@ -68,7 +68,7 @@ async def _point(links: list[Path], target: Path) -> None:
         raise ModelError(Cause.MODEL_REJECTED, f"cannot make a symbolic link in weights_dir: {error}") from None
 
 
-async def _hold(replica: Replica, label: WeightLabel) -> None:
+async def _check_label(replica: Replica, label: WeightLabel) -> None:
     if await replica.read_label() != label:
         raise ModelError(Cause.MODEL_UNAVAILABLE, f"{replica.url} restarted, or another gateway took it over")
 

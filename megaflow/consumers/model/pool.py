@@ -1,4 +1,4 @@
-"""Admission: a model's calls wait in one line for room in the KV cache of their own replica."""
+"""Admission: a model's calls wait in one queue for room in the KV cache of their own replica."""
 
 import asyncio
 import hashlib
@@ -32,7 +32,7 @@ class Reservation(NamedTuple):
 class Waiter:
     tokens: int
     choices: list[Replica]
-    seat: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
+    reservation: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
 
 
 class Pool:
@@ -49,18 +49,18 @@ class Pool:
         self.replicas = [Replica(public_url(url), connect(url), self._admit) for url in endpoint.urls]
         self.usual_reply = 256.0
         """A running mean, in tokens."""
-        self.pace = StallDetector()
+        self.stalls = StallDetector()
         self._has_caught_up = has_caught_up
         self._gateways = gateways
         self._share = 1.0
         self._patience = patience
-        self._line: dict[Waiter, None] = {}
+        self._waiters: dict[Waiter, None] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._last_call = self._last_served = 0.0
 
     @property
     def waiting(self) -> int:
-        return len(self._line)
+        return len(self._waiters)
 
     @property
     def weighs_calls(self) -> bool:
@@ -74,17 +74,17 @@ class Pool:
         return sorted(self.replicas, key=lambda it: hashlib.sha256(f"{rollout} {it.url}".encode()).digest())
 
     @asynccontextmanager
-    async def seat(self, rollout: str, tokens: int, avoid: Collection[Replica] = ()) -> AsyncIterator[Reservation]:
+    async def reserve(self, rollout: str, tokens: int, avoid: Collection[Replica] = ()) -> AsyncIterator[Reservation]:
         self._watch()
         waiter = Waiter(max(tokens, 1), [it for it in self.preferences(rollout) if it not in avoid])
-        self._line[waiter] = None
+        self._waiters[waiter] = None
         try:
             self._admit()
-            yield await waiter.seat
+            yield await waiter.reservation
         finally:
-            self._line.pop(waiter, None)
-            if waiter.seat.done() and not waiter.seat.cancelled() and not waiter.seat.exception():
-                waiter.seat.result().replica.reserve(-waiter.tokens)
+            self._waiters.pop(waiter, None)
+            if waiter.reservation.done() and not waiter.reservation.cancelled() and not waiter.reservation.exception():
+                waiter.reservation.result().replica.reserve(-waiter.tokens)
             self._admit()
 
     def close(self) -> None:
@@ -95,21 +95,21 @@ class Pool:
         """No call passes an earlier one that waits for the same replica."""
         serving = {it for it in self.replicas if self._is_serving(it)}
         now = asyncio.get_running_loop().time()
-        if serving or not self._line:
+        if serving or not self._waiters:
             self._last_served = now
         is_stuck = now - self._last_served > self._patience
 
         full: set[Replica] = set()
         answered = []
-        for waiter in self._line:
+        for waiter in self._waiters:
             if serving and full == serving:
                 break
-            if waiter.seat.done():
+            if waiter.reservation.done():
                 continue
             replica = self._choose(waiter, serving)
             if replica is None:
                 if error := self._reason_to_give_up(waiter, serving, is_stuck):
-                    waiter.seat.set_exception(error)
+                    waiter.reservation.set_exception(error)
                     answered.append(waiter)
                 elif not serving and not waiter.choices[1:]:
                     break
@@ -117,10 +117,10 @@ class Pool:
                 full.add(replica)
             else:
                 replica.reserve(waiter.tokens)
-                waiter.seat.set_result(Reservation(replica, replica.label))
+                waiter.reservation.set_result(Reservation(replica, replica.label))
                 answered.append(waiter)
         for waiter in answered:
-            del self._line[waiter]
+            del self._waiters[waiter]
 
     def _choose(self, waiter: Waiter, serving: set[Replica]) -> Replica | None:
         for replica in waiter.choices:
@@ -160,20 +160,20 @@ class Pool:
         if self._watcher is None or self._watcher.done():
             self._share = 1 / self._gateways()
             self._last_served = self._last_call
-            self._watcher = asyncio.create_task(self._keep_looking())
+            self._watcher = asyncio.create_task(self._keep_refreshing())
 
-    async def _keep_looking(self) -> None:
+    async def _keep_refreshing(self) -> None:
         clock = asyncio.get_running_loop().time
-        looks: dict[Replica, asyncio.Task[None]] = {}
+        refreshes: dict[Replica, asyncio.Task[None]] = {}
         try:
-            while self._line or clock() - self._last_call < IDLE or any(it.reserved for it in self.replicas):
+            while self._waiters or clock() - self._last_call < IDLE or any(it.reserved for it in self.replicas):
                 self._share = 1 / self._gateways()
                 for replica in self.replicas:
-                    if replica not in looks or looks[replica].done():
-                        looks[replica] = asyncio.create_task(replica.look())
+                    if replica not in refreshes or refreshes[replica].done():
+                        refreshes[replica] = asyncio.create_task(replica.refresh())
                 await asyncio.sleep(POLL)
                 self._admit()
         finally:
-            for replica, look in looks.items():
-                look.cancel()
+            for replica, refresh in refreshes.items():
+                refresh.cancel()
                 replica.is_known = replica.controls is None

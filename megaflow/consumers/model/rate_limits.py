@@ -1,7 +1,7 @@
 """Limits on requests and tokens a minute that hold across gateways.
 
 Before a limited call, a gateway writes what the call takes of the minute to `rates`. All fold the same records into the
-same timetable, and each waits for the start that its own record got.
+same schedule, and each waits for the start that its own record got.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class RateSchedule:
 
 
 class Rate(NamedTuple):
-    timetable: str
+    schedule: str
     """The key of its bookings. Each `rate.set` starts a new one, so that nobody waits out the old limit's debts."""
     requests_per_minute: int | None
     tokens_per_minute: int | None
@@ -55,8 +55,8 @@ class Rates:
         self._stream = stream
         self._changed: dict[str, Rate] = {}
         self._changes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._timetables: defaultdict[str, RateSchedule] = defaultdict(RateSchedule)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._schedules: defaultdict[str, RateSchedule] = defaultdict(RateSchedule)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._starts: dict[str, asyncio.Future[float]] = {}
         self._is_wanted = asyncio.Event()
         self._is_reading = asyncio.Event()
@@ -69,11 +69,11 @@ class Rates:
             async for batch in batches:
                 for record, event, _ in batch:
                     if event and isinstance(event.data, e.RateBooked):
-                        begins = self._timetables[record.key].book(event.data)
+                        begins = self._schedules[record.key].book(event.data)
                         if (waiting := self._starts.get(event.id)) and not waiting.done():
                             waiting.set_result(begins)
                     elif event and isinstance(event.data, e.RateSettled):
-                        self._timetables[record.key].settle(event.data)
+                        self._schedules[record.key].settle(event.data)
 
     def hear(self, delivery: Delivery) -> None:
         """A record of `control`."""
@@ -89,7 +89,7 @@ class Rates:
 
     async def wait(self, model: str, endpoint: Endpoint, tokens: int) -> Rate:
         """Return the rate that the call was let through at."""
-        async with self._turns[model]:  # With one booking out at a time, a correction reaches the very next call.
+        async with self._locks[model]:  # With one booking out at a time, a correction reaches the very next call.
             while True:
                 rate, change = self._rate(model, endpoint), self._changes[model]
                 if not self.is_limited(model, endpoint):
@@ -105,21 +105,21 @@ class Rates:
         """Correct a booking by what the call really took."""
         if seconds := _seconds(more_tokens, rate.tokens_per_minute):
             settled = e.RateSettled(at=time.time(), token_seconds=seconds)
-            await self._stream.send([self._stream.outgoing(RATES, model, settled, key=rate.timetable)])
+            await self._stream.send([self._stream.outgoing(RATES, model, settled, key=rate.schedule)])
 
     def _rate(self, model: str, endpoint: Endpoint) -> Rate:
-        timetable, requests, tokens = self._changed.get(model, (model, None, None))
-        return Rate(timetable, requests or endpoint.requests_per_minute, tokens or endpoint.tokens_per_minute)
+        schedule, requests, tokens = self._changed.get(model, (model, None, None))
+        return Rate(schedule, requests or endpoint.requests_per_minute, tokens or endpoint.tokens_per_minute)
 
     async def _book(self, model: str, rate: Rate, tokens: int) -> float:
         self._is_wanted.set()
         await self._is_reading.wait()
         booking = e.RateBooked(
-            earliest=max(time.time(), self._timetables[rate.timetable].free),
+            earliest=max(time.time(), self._schedules[rate.schedule].free),
             request_seconds=_seconds(1, rate.requests_per_minute),
             token_seconds=_seconds(tokens, rate.tokens_per_minute),
         )
-        outgoing = self._stream.outgoing(RATES, model, booking, key=rate.timetable)
+        outgoing = self._stream.outgoing(RATES, model, booking, key=rate.schedule)
         start = self._starts[outgoing.event.id] = asyncio.Future()
         try:
             await self._stream.send([outgoing])

@@ -34,7 +34,7 @@ class Replica:
         self._calls: set[asyncio.Timeout] = set()
         self._relabelled = 0
 
-    async def look(self) -> None:
+    async def refresh(self) -> None:
         try:
             async with asyncio.timeout(FROZEN):
                 if self.controls and (self.error or not self.inspection or not self.is_known):

@@ -53,22 +53,22 @@ class Updates:
 
     async def run(self) -> None:
         """Gateways stand for the lead only once there are weights to see to."""
-        lineages = self.gateway.lineages
+        histories = self.gateway.histories
         await self.gateway.is_ready.wait()
-        while not lineages:
-            await lineages.changed.wait()
+        while not histories:
+            await histories.changed.wait()
         await consume(self.stream.bus, GATEWAYS, CONTROL, self._lead)
 
     async def _lead(self, claim: Claim) -> None:
-        lineages = self.gateway.lineages
-        await lineages.reach(claim.end - 1)
-        tended: set[str] = set()
+        histories = self.gateway.histories
+        await histories.reach(claim.end - 1)
+        started: set[str] = set()
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for model in lineages.keys() - tended:
+                for model in histories.keys() - started:
                     tasks.create_task(WeightUpdater(self, model).run())
-                    tended.add(model)
-                await lineages.changed.wait()
+                    started.add(model)
+                await histories.changed.wait()
 
 
 class WeightUpdater:
@@ -77,21 +77,21 @@ class WeightUpdater:
     def __init__(self, updates: Updates, model: str) -> None:
         self._updates, self._stream, self._gateway = updates, updates.stream, updates.gateway
         self._model = model
-        self._lineage = self._gateway.lineages[model]
+        self._history = self._gateway.histories[model]
         self._deployment = self._stream.bus.identity
         self._copies = Copies(folder_of(updates.folder, self._deployment, model), updates.remote)
         self._retry_at: dict[Replica, float] = {}
-        self._looks: dict[Replica, asyncio.Task[None]] = {}
+        self._refreshes: dict[Replica, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         structlog.contextvars.bind_contextvars(model=self._model)
         await self._remove_old_copies(pending=[])
         try:
             while True:
-                changed = self._gateway.lineages.changed
-                if self._lineage.is_overwritten and self._lineage.live:
-                    await self._gateway.lineages.reach(await announce(self._stream, self._lineage.live))
-                if pending := self._lineage.pending:
+                changed = self._gateway.histories.changed
+                if self._history.is_overwritten and self._history.live:
+                    await self._gateway.histories.reach(await announce(self._stream, self._history.live))
+                if pending := self._history.pending:
                     await self._answer(*max(pending.items(), key=lambda it: (it[1].rank, -it[0])))
                 with suppress(ModelError, UpdateRefused):
                     await self._catch_up()
@@ -99,8 +99,8 @@ class WeightUpdater:
                     async with asyncio.timeout(POLL):
                         await changed.wait()
         finally:
-            for look in self._looks.values():
-                look.cancel()
+            for refresh in self._refreshes.values():
+                refresh.cancel()
 
     async def _answer(self, offset: int, update: e.WeightsUpdated) -> None:
         try:
@@ -113,12 +113,12 @@ class WeightUpdater:
             log.warning("weights were refused", version=update.version, cause=str(error))
             verdict = e.WeightsFailed(**self._subject(update), update=offset, cause=cause, detail=str(error)[:2000])
         if verdict:
-            await self._gateway.lineages.reach(await announce(self._stream, verdict))
-            await self._remove_old_copies(list(self._lineage.pending))
+            await self._gateway.histories.reach(await announce(self._stream, verdict))
+            await self._remove_old_copies(list(self._history.pending))
 
     async def _roll_out(self, offset: int, update: e.WeightsUpdated) -> e.WeightsLive | None:
         """The first replica tries the checkpoint. If a later one then fails, the fault is that replica's."""
-        live = self._lineage.live
+        live = self._history.live
         if live and update.rank < live.rank:
             raise UpdateRefused("stale", f"version {live.version} of generation {live.generation} is live: {WAYS_ON}")
         replicas = await self._replicas()
@@ -132,7 +132,7 @@ class WeightUpdater:
 
         probe = update.probe
         serving: list[Replica] = []
-        for replica in sorted(replicas, key=lambda it: (self._is_fit(it), it.url)):
+        for replica in sorted(replicas, key=lambda it: (self._is_current(it), it.url)):
             try:
                 probe = await self._load(replica, copy.folder, update, offset, probe)
                 serving.append(replica)
@@ -140,13 +140,13 @@ class WeightUpdater:
                 label = replica.label
                 if not serving and label and (label.update, label.state) == (offset, "loading"):
                     raise UpdateRefused("bad_checkpoint", f"{replica.url} could not take it: {error}") from None
-                self._put_off(replica, error)
+                self._retry_later(replica, error)
         if not serving:
             return None
 
-        branches = {it: start for it, start in self._lineage.restored.items() if it <= update.generation}
+        branches = {it: start for it, start in self._history.restored.items() if it <= update.generation}
         log.info("weights are live", generation=update.generation, version=update.version, replicas=len(serving))
-        runs = {it: sorted(names) for it, names in self._lineage.runs.items() if names}
+        runs = {it: sorted(names) for it, names in self._history.runs.items() if names}
         fields = dict(update) | {"probe": probe, "digest": copy.digest, "runs": runs}
         return e.WeightsLive(**fields, update=offset, branches=branches, replicas=[it.url for it in serving])
 
@@ -154,30 +154,30 @@ class WeightUpdater:
         """For replicas that joined or restarted, and those that a failed update left half done."""
         clock = asyncio.get_running_loop().time
         for replica in await self._replicas():
-            if self._is_fit(replica) or clock() < self._retry_at.get(replica, 0):
+            if self._is_current(replica) or clock() < self._retry_at.get(replica, 0):
                 continue
             try:
-                if live := self._lineage.live:
+                if live := self._history.live:
                     copy = await self._copies.of_live(live, _initial(replica))
                     await self._load(replica, copy.folder, live, live.update, live.probe)
                 elif replica.label and replica.label.deployment == self._deployment:
                     copy = await self._copies.of_initial(_initial(replica))
                     await self._load(replica, copy.folder, Weights(version=0), None, None)
             except MegaFlowError as error:
-                self._put_off(replica, error)
+                self._retry_later(replica, error)
 
     async def _replicas(self) -> list[Replica]:
         """Those that are up. One that does not answer holds up no other for long."""
         replicas = self._gateway.pool(self._model).replicas
         if not replicas[0].controls:
             raise UpdateRefused("no_control", "only the engines vllm, sglang and transformers take new weights")
-        self._looks = {it: look for it, look in self._looks.items() if not look.done()}
-        fresh = {it: asyncio.create_task(it.look()) for it in replicas if it not in self._looks}
-        self._looks |= fresh
+        self._refreshes = {it: refresh for it, refresh in self._refreshes.items() if not refresh.done()}
+        fresh = {it: asyncio.create_task(it.refresh()) for it in replicas if it not in self._refreshes}
+        self._refreshes |= fresh
         if fresh:
             await asyncio.wait(fresh.values(), timeout=RETRY)
 
-        up = [it for it in replicas if self._looks[it].done() and not it.error]
+        up = [it for it in replicas if self._refreshes[it].done() and not it.error]
         wrong = [it.error for it in replicas if it.error and it.error.cause in MISCONFIGURED]
         if wrong and not up:
             raise UpdateRefused(wrong[0].cause, str(wrong[0]))
@@ -202,34 +202,34 @@ class WeightUpdater:
         clock = asyncio.get_running_loop().time
         began, before, links = clock(), replica.label, self._copies.links_for(replica.url)
         assert before
-        if before.state == "loading" and before.load not in self._lineage.revoked:
+        if before.state == "loading" and before.load not in self._history.revoked:
             revoked = e.WeightsRevoked(model=self._model, load=before.load)
-            await self._gateway.lineages.reach(await announce(self._stream, revoked, replica.url))
+            await self._gateway.histories.reach(await announce(self._stream, revoked, replica.url))
         try:
             async with asyncio.timeout(2 * self._updates.timeout):  # The last call, and then the load.
                 probe = await load(replica, folder, links, label, probe, is_shared=self._gateway.gateways() > 1)
         except TimeoutError:
             raise ModelError(Cause.MODEL_UNAVAILABLE, f"{replica.url} did not finish loading") from None
-        if before.load not in self._lineage.revoked:  # That load had ended, so it cannot come late.
+        if before.load not in self._history.revoked:  # That load had ended, so it cannot come late.
             await asyncio.to_thread(_remove_link, links, before.load)
         loaded = e.WeightsLoaded(**self._subject(weights), replica=replica.url, seconds=round(clock() - began, 3))
         await announce(self._stream, loaded, replica.url)
         return probe
 
     async def _remove_old_copies(self, pending: list[int]) -> None:
-        live = self._lineage.live
-        await self._copies.remove_old([*pending, *([live.update] if live else [])], self._gateway.lineages.position)
+        live = self._history.live
+        await self._copies.remove_old([*pending, *([live.update] if live else [])], self._gateway.histories.position)
 
-    def _is_fit(self, replica: Replica) -> bool:
-        label, live = replica.label, self._lineage.live
-        if label is None or label.state != "serving" or label.load in self._lineage.revoked:
+    def _is_current(self, replica: Replica) -> bool:
+        label, live = replica.label, self._history.live
+        if label is None or label.state != "serving" or label.load in self._history.revoked:
             return False
         if label.deployment == self._deployment and label.update is not None:
             is_live = live and label.weights and (label.update, label.weights.rank) == (live.update, live.rank)
-            return label.update in self._lineage.pending or bool(is_live)
+            return label.update in self._history.pending or bool(is_live)
         return live is None
 
-    def _put_off(self, replica: Replica, error: MegaFlowError) -> None:
+    def _retry_later(self, replica: Replica, error: MegaFlowError) -> None:
         log.warning("a replica could not catch up, and serves nothing", replica=replica.url, cause=str(error))
         self._retry_at[replica] = asyncio.get_running_loop().time() + RETRY
 

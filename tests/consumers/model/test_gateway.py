@@ -101,7 +101,7 @@ async def test_calls_wait_in_order_for_room_in_the_cache_and_the_wait_is_not_the
             began = time.monotonic()
             calls = [asyncio.create_task(gateway.answer(call(text, text[:5]))) for text in texts]
             await until(lambda: gate.held)
-            await gateway.pool("policy").replicas[0].look()
+            await gateway.pool("policy").replicas[0].refresh()
             assert len(engine.prompts) == 1  # The third would fit, but may not pass the second.
 
             opened = time.monotonic()
@@ -179,8 +179,8 @@ async def test_a_limit_on_requests_holds_across_gateways(tmp_path, model):
         arrivals = []
         model.script = lambda _: arrivals.append(time.time()) or {"content": "Done."}
         await asyncio.gather(*(gateway.answer(call()) for gateway in gateways for _ in range(7)))
-        timetable = RateSchedule()
-        starts = [timetable.book(it) for it in await service.events(e.RateBooked, RATES)]
+        schedule = RateSchedule()
+        starts = [schedule.book(it) for it in await service.events(e.RateBooked, RATES)]
 
     assert len(starts) == 21
     assert all(later - earlier > 0.0499 for earlier, later in pairwise(starts))
@@ -244,12 +244,12 @@ async def test_a_new_rate_reaches_calls_that_wait_and_gateways_that_start_later(
 
 
 def test_a_debt_of_tokens_delays_the_next_call_and_a_refund_never_beats_the_limit_on_requests():
-    timetable, booking = RateSchedule(), e.RateBooked(earliest=0, request_seconds=1, token_seconds=2)
-    assert timetable.book(booking) == 0
-    timetable.settle(e.RateSettled(at=5, token_seconds=3))
-    assert timetable.book(booking) == 8
-    timetable.settle(e.RateSettled(at=8, token_seconds=-2))
-    assert timetable.book(booking) == 9
+    schedule, booking = RateSchedule(), e.RateBooked(earliest=0, request_seconds=1, token_seconds=2)
+    assert schedule.book(booking) == 0
+    schedule.settle(e.RateSettled(at=5, token_seconds=3))
+    assert schedule.book(booking) == 8
+    schedule.settle(e.RateSettled(at=8, token_seconds=-2))
+    assert schedule.book(booking) == 9
 
 
 def test_cached_tokens_have_their_own_prices():

@@ -181,7 +181,7 @@ async def test_what_a_frozen_gateway_sends_late_never_puts_weights_under_another
     else:
         engine.value = 3  # As in the middle of the next load, when version 1 is still the live one.
         await controls.set_label(held[0])
-        await gateway.pool("policy").replicas[0].look()
+        await gateway.pool("policy").replicas[0].refresh()
         assert await version_of(gateway) == 1
 
 
