@@ -85,8 +85,8 @@ class Stream:
         messages = [Message(topic, key, await self._encode(event)) for topic, key, event in events]
         return await persist(self.bus.publish, messages) if messages else []
 
-    async def post(self, topic: str, subject: str, data: Payload) -> int:
-        (offset,) = await self.send([self.outgoing(topic, subject, data)])
+    async def post(self, topic: str, subject: str, data: Payload, key: str | None = None) -> int:
+        (offset,) = await self.send([self.outgoing(topic, subject, data, key)])
         return offset
 
     async def spans(self, topic: str) -> dict[int, Span]:

@@ -105,7 +105,7 @@ class Rates:
         """Correct a booking by what the call really took."""
         if seconds := _seconds(more_tokens, rate.tokens_per_minute):
             settled = e.RateSettled(at=time.time(), token_seconds=seconds)
-            await self._stream.send([self._stream.outgoing(RATES, model, settled, key=rate.schedule)])
+            await self._stream.post(RATES, model, settled, key=rate.schedule)
 
     def _rate(self, model: str, endpoint: Endpoint) -> Rate:
         schedule, requests, tokens = self._changed.get(model, (model, None, None))
@@ -130,8 +130,7 @@ class Rates:
 
 async def set_rate(stream: Stream, model: str, rate: e.RateSet) -> int:
     """The key is what compaction keeps one of."""
-    (offset,) = await stream.send([stream.outgoing(CONTROL, model, rate, key=f"{rate.type}/{model}")])
-    return offset
+    return await stream.post(CONTROL, model, rate, key=f"{rate.type}/{model}")
 
 
 async def change_rate(stream: Stream, model: str, change: Mapping[str, int | None]) -> None:
