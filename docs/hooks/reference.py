@@ -42,7 +42,7 @@ def code(value):
 
 def leaf_commands(command, words=()):
     if not hasattr(command, "commands"):
-        yield " ".join(words), command
+        yield " ".join(words), command.load()
     for name, child in getattr(command, "commands", {}).items():
         if not child.hidden:
             yield from leaf_commands(child, (*words, name))

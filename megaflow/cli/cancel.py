@@ -1,5 +1,9 @@
 """`cancel` asks the scheduler to end a run or one rollout."""
 
+from typing import Annotated
+
+from typer import Argument
+
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import say
 from megaflow.projections.status import workers
@@ -9,7 +13,9 @@ from megaflow.schemas.topics import SLOTS
 from megaflow.wiring.deployment import connect
 
 
-async def cancel(settings: Settings, target: str) -> int:
+async def cancel(
+    settings: Settings, target: Annotated[str, Argument(metavar="RUN|ROLLOUT", help="A run's name or a rollout's id.")]
+) -> int:
     log, run, rollout = await find(settings, target, runs=True, rollouts=True)
     async with connect(settings, log) as deployment:
         request = CancelRequested(rollout=rollout) if rollout else CancelRequested(run=run)

@@ -6,9 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from megaflow import tasksets
 from megaflow.bus.backoff import persist
+from megaflow.cli import options as o
 from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, run_batch
 from megaflow.cli.terminal import one_line, say, say_json, some, tell
@@ -23,9 +27,22 @@ from megaflow.schemas.settings import Settings, expand
 from megaflow.schemas.topics import trajectory_key, work_folder
 from megaflow.tasksets import Loaded
 
+Samples = Annotated[
+    int | None, Option("--samples", "-n", metavar="N", help="Rollouts of oracle, and of nop. Default: 3.")
+]
 
+
+@o.setting_flags(*o.SELECTION, "grading", *o.WORKERS, "action_timeout", "queue", samples=Samples)
 async def check(
-    settings: Settings, tasks: Sequence[str], output: str | None, name: str | None, retry_failed: bool, as_json: bool
+    settings: Settings,
+    tasks: o.Tasks,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="PATH", help="For the sound tasks: a .jsonl file, or for Harbor's a folder."),
+    ] = None,
+    name: o.Name = None,
+    retry_failed: o.RetryFailed = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON line for each task.")] = False,
 ) -> int:
     loaded = list(tasksets.load(tasks, settings.filters, settings.slice))
     path = None if output is None else expand(Path(output))

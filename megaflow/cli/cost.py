@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from typer import Argument, Option
 
 from megaflow.bus.stream import Stream
 from megaflow.cli.lookup import find
@@ -23,7 +25,11 @@ class CostLine(NamedTuple):
     cost: Cost
 
 
-async def cost(settings: Settings, run: str | None, as_json: bool) -> int:
+async def cost(
+    settings: Settings,
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="This run, with each of its rollouts.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print each line as JSON.")] = False,
+) -> int:
     lines: list[CostLine] = []
     notes: list[str] = []
     for log in [(await find(settings, run, runs=True)).log] if run is not None else every_log(settings):

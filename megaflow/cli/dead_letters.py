@@ -1,10 +1,13 @@
 """`dead-letters` lists the messages that workers could not read, or sends them again."""
 
 import json
-from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Argument, Option
 
 from megaflow.bus import Message
 from megaflow.bus.backoff import persist
+from megaflow.cli import options as o
 from megaflow.cli.lookup import unknown
 from megaflow.cli.terminal import one_line, say, say_json, tell
 from megaflow.projections.deployment_state import DeadLetters
@@ -15,7 +18,12 @@ from megaflow.schemas.topics import DEAD_LETTERS
 from megaflow.wiring.deployment import Deployment, connect, every_log
 
 
-async def dead_letters(settings: Settings, ids: Sequence[str] | None, resend: bool, as_json: bool) -> int:
+async def dead_letters(
+    settings: Settings,
+    ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="Only these.")] = None,
+    resend: Annotated[bool, Option("--resend", help="Send them to their topics again.")] = False,
+    as_json: o.Json = False,
+) -> int:
     found = {}
     for log in every_log(settings):
         async with connect(settings, log) as deployment:

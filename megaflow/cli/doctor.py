@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
+from megaflow.cli import options as o
 from megaflow.cli.terminal import one_line, say
 from megaflow.domain.rollout.agents.bash import TOOL
 from megaflow.infra.archives import pack
@@ -21,6 +22,7 @@ from megaflow.wiring.models import open_engines, open_remote_gateway
 from megaflow.wiring.sandboxes import installed_kinds, open_runtime
 
 
+@o.setting_flags("sandbox", *o.ENDPOINT)
 async def doctor(settings: Settings) -> int:
     are_well = [await _check("blobs", _blobs(settings)), await _check("bus", _bus(settings))]
 

@@ -6,14 +6,30 @@ import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated, Literal
 
+from typer import Argument, Option
+
+from megaflow.cli import options as o
 from megaflow.cli.terminal import tell, url_of
 from megaflow.infra.engines.launch import command
 from megaflow.schemas.settings import Settings
 
 
-async def engine(settings: Settings, kind: str, name: str, address: str, port: int, arguments: list[str]) -> int:
+@o.setting_flags(deployment=())
+async def engine(
+    settings: Settings,
+    kind: Annotated[
+        Literal["transformers", "vllm", "sglang"],
+        Argument(metavar="KIND", help="transformers, which needs no GPU, vllm or sglang."),
+    ],
+    name: Annotated[str, Argument(metavar="MODEL", help="A folder or a Hugging Face name.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[-- FLAGS...]", help="The server's own.")] = None,
+    address: o.Address = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=1, max=65535, help="The port to listen on.")] = 8000,
+) -> int:
     key = settings.api_key.get_secret_value() if settings.api_key else None
+    arguments = arguments or []
     served = _served_name(name, arguments)
     model = name
     if Path(name).is_dir():  # The gateway looks for the tokenizer there, from a working folder of its own.

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from megaflow.bus import Record
 from megaflow.cli.lookup import Found, find, where_to_start
@@ -30,13 +33,19 @@ SECONDS_IN_FLIGHT = 2
 
 async def events(
     settings: Settings,
-    run: str | None,
-    rollout: str | None,
-    types: Sequence[str] | None,
-    since: str | None,
-    until: str | None,
-    follow: bool,
-    as_json: bool,
+    run: Annotated[str | None, Option("--run", metavar="RUN", help="Only this run's, and its rollouts'.")] = None,
+    rollout: Annotated[str | None, Option(metavar="ID", help="Only this rollout's.")] = None,
+    types: Annotated[
+        list[str] | None,
+        Option("--type", metavar="TYPE", help="Only this type, or a family such as 'model.*'. May be repeated."),
+    ] = None,
+    since: Annotated[
+        str | None,
+        Option(metavar="TIME", help="From an age such as 10m, or a time in RFC 3339. With no offset, that is UTC."),
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Before this age or time, when --follow ends.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing new ones.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print each as one JSON line.")] = False,
 ) -> int:
     now = datetime.now(UTC)
     selection = EventSelection(

@@ -1,11 +1,13 @@
 """`export` writes a run's rollouts out in one format, and says what it left out."""
 
 import json
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pkgutil import resolve_name
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from typer import Argument, Option
+
+from megaflow.cli import options as o
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import say, say_json
 from megaflow.exports import Counts, Format
@@ -17,8 +19,12 @@ from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
 from megaflow.wiring.monitor import caught_up
 
-FORMATS = {"atif": "Atif", "chat": "Chat", "tokens": "Tokens", "swebench": "SweBench", "csv": "Csv"}
-"""Each one's class, in the module of its name."""
+FormatName = Literal["atif", "chat", "tokens", "swebench", "csv"]
+"""Each is a module of `exports`, with a class such as `AtifFormat`."""
+FORMATS_HELP = (
+    "atif: a folder of Harbor trials. chat: conversations, as JSON Lines. tokens: training samples, as Parquet. "
+    "swebench: predictions. csv: a row for each rollout."
+)
 
 ADVICE = {
     Reason.NOT_EXACT: (
@@ -29,10 +35,29 @@ ADVICE = {
 
 
 async def export(
-    settings: Settings, run: str, form: str, output: str, stop_reasons: Sequence[str] | None, as_json: bool, **more: Any
+    settings: Settings,
+    run: Annotated[str, Argument(metavar="RUN", help="The run's name.")],
+    form: Annotated[FormatName, Option("--format", metavar="FORMAT", help=FORMATS_HELP)],
+    output: Annotated[str, Option("--output", "-o", metavar="PATH", help="It may replace only an earlier export.")],
+    min_reward: Annotated[float | None, Option(metavar="X", help="Keep rewards of at least this.")] = None,
+    max_reward: Annotated[float | None, Option(metavar="X", help="Keep rewards of at most this.")] = None,
+    stop_reasons: Annotated[
+        list[str] | None, Option("--stop-reason", metavar="REASON", help="Keep those that stopped so. Repeatable.")
+    ] = None,
+    most_steps: Annotated[
+        int | None, Option("--max-steps", metavar="N", min=0, help="Keep those of at most this many steps.")
+    ] = None,
+    most_tokens: Annotated[
+        int | None,
+        Option("--max-tokens", metavar="N", min=1, help="Keep those whose longest prompt with its reply fits in this."),
+    ] = None,
+    samples_per_task: Annotated[
+        int | None, Option(metavar="N", min=1, help="Keep each task's first N that pass, by group and sample number.")
+    ] = None,
+    as_json: o.Json = False,
 ) -> int:
-    filters = Filters(stop_reasons=stop_reasons or (), **more)
-    kind: type[Format[Any]] = resolve_name(f"megaflow.exports.{form}:{FORMATS[form]}")
+    filters = Filters(min_reward, max_reward, stop_reasons or (), most_steps, most_tokens, samples_per_task)
+    kind: type[Format[Any]] = resolve_name(f"megaflow.exports.{form}:{form.capitalize()}Format")
     if kind.first_sample_only and filters.samples_per_task not in (None, 1):
         raise BadInput(f"--samples-per-task must be 1 for --format {form}, whose harness takes one prediction a task")
 

@@ -1,7 +1,10 @@
 """`install` puts scaffolds on this machine ahead of their first rollout."""
 
-from collections.abc import Sequence
+from typing import Annotated
 
+from typer import Argument
+
+from megaflow.cli import options as o
 from megaflow.cli.terminal import say
 from megaflow.client.agent_programs import installed
 from megaflow.infra.scaffolds import NAMES
@@ -10,7 +13,11 @@ from megaflow.schemas.programs import Program
 from megaflow.schemas.settings import Settings
 
 
-async def install(settings: Settings, names: Sequence[str]) -> int:
+@o.setting_flags(deployment=())
+async def install(
+    settings: Settings,
+    names: Annotated[list[str], Argument(metavar="AGENT...", help="Scaffolds, such as mini-swe-agent.")],
+) -> int:
     own = {name: Program(command=it.command) for name, it in settings.agents.items() if it.command}
     if unknown := [name for name in names if name not in NAMES | own]:
         raise BadInput(f"there is no scaffold {unknown[0]!r}: choose from {', '.join(sorted(NAMES | own))}")

@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
-from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
 
 from megaflow.cli.lookup import pruned, unknown
 from megaflow.cli.terminal import say, tell
@@ -20,7 +22,12 @@ from megaflow.wiring.monitor import index_folder
 MAX_DAYS = 36_500
 
 
-async def prune(settings: Settings, runs: Sequence[str] | None, older_than: float | None, results: bool) -> int:
+async def prune(
+    settings: Settings,
+    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Finished runs.")] = None,
+    older_than: Annotated[float | None, Option(metavar="DAYS", help="All runs that finished that long ago.")] = None,
+    results: Annotated[bool, Option("--results", help="Delete their results and trajectories too.")] = False,
+) -> int:
     if bool(runs) == (older_than is not None):
         raise BadInput("name the runs to prune, or give --older-than DAYS")
     if older_than is not None and not 0 <= older_than <= MAX_DAYS:

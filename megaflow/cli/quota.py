@@ -1,9 +1,11 @@
 """`quota` changes and prints the queues' limits and the models' rates."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ValidationError
+from typer import Option
 
+from megaflow.cli import options as o
 from megaflow.cli.lookup import find
 from megaflow.cli.money import dollars
 from megaflow.cli.terminal import print_table, say, say_json, tell
@@ -20,17 +22,26 @@ from megaflow.wiring.monitor import open_monitor
 Change = dict[str, Any]
 
 
+@o.setting_flags("queue", "model")
 async def quota(
     settings: Settings,
     flags: dict[str, Any],
-    at_once: str | None,
-    spend: str | None,
-    reset_spent: bool,
-    total: str | None,
-    requests: str | None,
-    tokens: str | None,
-    run: str | None,
-    as_json: bool,
+    at_once: Annotated[
+        str | None, Option("--concurrency", metavar="N|none", help="The most rollouts at once in the queue.")
+    ] = None,
+    spend: Annotated[str | None, Option(metavar="DOLLARS|none", help="What the queue may spend in all.")] = None,
+    reset_spent: Annotated[bool, Option("--reset-spent", help="Count the queue's spending from 0 again.")] = False,
+    total: Annotated[
+        str | None, Option("--total-concurrency", metavar="N|none", help="The most rollouts at once in all queues.")
+    ] = None,
+    requests: Annotated[
+        str | None, Option("--requests-per-minute", metavar="N|none", help="The model's calls, over all gateways.")
+    ] = None,
+    tokens: Annotated[
+        str | None, Option("--tokens-per-minute", metavar="N|none", help="The model's tokens, over all gateways.")
+    ] = None,
+    run: Annotated[str | None, Option("--run", metavar="RUN", help="Use the log and the queue of this run.")] = None,
+    as_json: o.Json = False,
 ) -> int:
     of_queue = _parse(e.Quota, "concurrency", at_once) | _parse(e.Quota, "spend", spend)
     of_total = _parse(e.Quota, "concurrency", total, "total_")

@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 from megaflow import tasksets
+from megaflow.cli import options as o
 from megaflow.cli.lookup import find, pruned, where_to_start
 from megaflow.cli.report import Report
 from megaflow.cli.run import host_kind, run_batch
@@ -24,15 +27,22 @@ from megaflow.wiring.deployment import connect, open_blobs
 from megaflow.wiring.monitor import caught_up
 
 
+@o.setting_flags(*o.SELECTION, "grading", *o.WORKERS, "queue")
 async def regrade(
     settings: Settings,
     flags: dict[str, Any],
-    source: str,
-    tasks: Sequence[str],
-    name: str | None,
-    retry_failed: bool,
-    as_json: bool,
+    source: Annotated[str, Argument(metavar="RUN|PREDICTIONS", help="A run's name, or a SWE-bench predictions file.")],
+    more_tasks: Annotated[list[str] | None, Argument(metavar="TASKS", hidden=True)] = None,
+    tasks: Annotated[
+        list[str] | None, Option(metavar="TASKS...", help="The predictions' tasks, or mended ones for a run.")
+    ] = None,
+    name: o.Name = None,
+    retry_failed: o.RetryFailed = False,
+    as_json: o.ResultLines = False,
 ) -> int:
+    if more_tasks and not tasks:
+        raise BadInput("give one run or predictions file, and its tasks after --tasks")
+    tasks = [*(tasks or ()), *(more_tasks or ())]  # An option takes one word, so the others arrive as arguments.
     is_file = "/" in source or source.lower().endswith((".json", ".jsonl")) or Path(source).is_file()
     if not tasks and is_file:
         raise BadInput(f"name the tasks that {source} has predictions for, with --tasks")

@@ -5,7 +5,11 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from typer import Argument, Option
+
+from megaflow.cli import options as o
 from megaflow.cli.lookup import find, where_to_start
 from megaflow.cli.reexecute import reexecute
 from megaflow.cli.report import describe
@@ -34,15 +38,16 @@ class Source:
     """Where the workers stored what is to be rebuilt."""
 
 
+@o.setting_flags("sandbox", "default_image")
 async def replay(
     settings: Settings,
-    target: str,
-    rollout: str | None,
-    output: str | None,
-    save: str | None,
-    step: int | None,
-    execute: bool,
-    as_json: bool,
+    target: Annotated[str, Argument(metavar="RUN|ROLLOUT|FILE", help="What to replay. A file is one of events.")],
+    rollout: Annotated[str | None, Option(metavar="ID", help="Only this rollout of the run or the file.")] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="DIR", help="Write what is rebuilt here.")] = None,
+    save: Annotated[str | None, Option(metavar="FILE", help="Save the events, to replay them anywhere.")] = None,
+    step: Annotated[int | None, Option(metavar="K", help="Stop after this step and print the state.")] = None,
+    execute: Annotated[bool, Option("--execute", help="Run the actions again here, and show what differs.")] = False,
+    as_json: o.Json = False,
 ) -> int:
     if output and (step is not None or execute):
         raise BadInput("--output writes whole rollouts, so it does not go with --step or --execute")

@@ -1,9 +1,10 @@
 """`run` and the other commands that wait for a run to end, with workers of their own if none is up."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from megaflow.cli import options as o
 from megaflow.cli.report import Report
 from megaflow.cli.terminal import one_line, tell
 from megaflow.client.agent_programs import installed
@@ -22,8 +23,14 @@ from megaflow.wiring.deployment import connect, run_log
 from megaflow.wiring.workers import FLEET_ROLES, ROLES, Workers, start_workers
 
 
+@o.setting_flags(*o.SELECTION, *o.AGENT, *o.ENDPOINT, "samples", *o.WORKERS, *o.STEPS, "network", "mode", "queue")
 async def run(
-    settings: Settings, tasks: Sequence[str], push: bool, name: str | None, retry_failed: bool, as_json: bool
+    settings: Settings,
+    tasks: o.Tasks,
+    push: o.Push = False,
+    name: o.Name = None,
+    retry_failed: o.RetryFailed = False,
+    as_json: o.ResultLines = False,
 ) -> int:
     batch = from_tasks(tasks, name, settings, host_kind(settings), push)
     return await run_batch(batch, settings, retry_failed, as_json)

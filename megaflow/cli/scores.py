@@ -1,9 +1,11 @@
 """`report` prints a run's scores with their intervals, or compares two runs."""
 
-from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import BaseModel
+from typer import Argument, Option
 
+from megaflow.cli import options as o
 from megaflow.cli.lookup import find
 from megaflow.cli.terminal import one_line, print_table, say, say_json
 from megaflow.projections.scores import Comparison, Difference, Estimate, Scores, TaskCounts, compare, counts, scores
@@ -17,7 +19,25 @@ class Evaluation(BaseModel):
     comparison: Comparison | None
 
 
-async def report(settings: Settings, run: str, other: str | None, ks: Sequence[int] | None, as_json: bool) -> int:
+async def report(
+    settings: Settings,
+    run: Annotated[str, Argument(metavar="RUN", help="The run's name.")],
+    other: Annotated[
+        str | None, Argument(metavar="OTHER", help="A run to compare with it, on the tasks that they share.")
+    ] = None,
+    ks: Annotated[
+        list[int] | None,
+        Option(
+            "-k",
+            metavar="K",
+            min=1,
+            max=10**9,
+            help="Give pass@K, where a pass is a reward of at least 1. May be repeated. "
+            "Default: 1, 2, 4 and so on, and all samples.",
+        ),
+    ] = None,
+    as_json: o.Json = False,
+) -> int:
     runs = [await _read(settings, name) for name in (run, other) if name is not None]
     comparison = _paired(*runs) if other is not None else None
     evaluation = Evaluation(runs=[scores(it, ks or ()) for it in runs], comparison=comparison)

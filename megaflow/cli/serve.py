@@ -3,13 +3,15 @@
 import asyncio
 import signal
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import structlog
 from aiohttp import web
 from pydantic import SecretStr
+from typer import Argument, Option
 
 from megaflow.bus.stream import Stream
+from megaflow.cli import options as o
 from megaflow.infra.apis.server import front, listening
 from megaflow.producers.cloud_events import add_bridge
 from megaflow.schemas.errors import BadInput
@@ -26,8 +28,29 @@ GATEWAY_PORT = 8700
 
 log = structlog.get_logger()
 
+Port = Annotated[
+    int | None, Option(metavar="N", min=0, max=65535, help="Serve the gateway (8700), or the fleet's bridge, here.")
+]
+Model = Annotated[str | None, Option(metavar="NAME", help="Refuse to start unless this model has an endpoint.")]
+worker_flags = o.setting_flags(*o.WORKERS, "capacity", *o.ENDPOINT, "metrics", model=Model)
 
-async def serve(settings: Settings, address: str, port: int | None, role: Role | None = None) -> int:
+
+@worker_flags
+async def up(settings: Settings, address: o.Address = "127.0.0.1", port: Port = None) -> int:
+    return await _serve(settings, None, address, port)
+
+
+@worker_flags
+async def worker(
+    settings: Settings,
+    role: Annotated[Role, Argument(metavar="ROLE", help="scheduler, agent, host, gateway or fleet.")],
+    address: o.Address = "127.0.0.1",
+    port: Port = None,
+) -> int:
+    return await _serve(settings, role, address, port)
+
+
+async def _serve(settings: Settings, role: Role | None, address: str, port: int | None) -> int:
     roles: list[Role] = [role] if role else list(FLEET_ROLES if settings.fleet else ROLES)
     if role == "gateway" and port is None:
         port = GATEWAY_PORT

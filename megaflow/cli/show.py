@@ -3,7 +3,11 @@
 import json
 from collections.abc import Iterator
 from textwrap import indent
+from typing import Annotated
 
+from typer import Option
+
+from megaflow.cli import options as o
 from megaflow.cli.lookup import find_rollout
 from megaflow.cli.money import describe_spending
 from megaflow.cli.terminal import one_line, say, say_json, tell
@@ -15,7 +19,11 @@ from megaflow.schemas.trajectories import Extra, Trajectory, Turn
 TESTS_SHOWN = 20
 
 
-async def show(settings: Settings, rollout: str, as_json: bool) -> int:
+async def show(
+    settings: Settings,
+    rollout: o.Rollout,
+    as_json: Annotated[bool, Option("--json", help="Print its ATIF trajectory so far.")] = False,
+) -> int:
     (_, run, rollout_id), state = await find_rollout(settings, rollout)
     if state is None:
         tell(f"the rollout {rollout_id} of the run {run} is still waiting in its queue")

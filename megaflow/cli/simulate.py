@@ -2,7 +2,11 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated
 
+from typer import Option
+
+from megaflow.cli import options as o
 from megaflow.cli.terminal import print_table, say, say_json, tell
 from megaflow.schemas.errors import BadInput, to_install
 from megaflow.schemas.settings import Settings
@@ -28,8 +32,17 @@ MISHAPS = {
 }
 
 
+Concurrency = Annotated[int | None, Option(metavar="N", help="The most at once. Default: all.")]
+
+
+@o.setting_flags(concurrency=Concurrency, deployment=())
 async def simulate(
-    settings: Settings, tasks: int, inputs: str | None, spot: bool, plot: str | None, as_json: bool
+    settings: Settings,
+    tasks: Annotated[int, Option(metavar="N", help="How many rollouts, counting every sample.")] = 2000,
+    inputs: Annotated[str | None, Option(metavar="FILE", help="Your workload, in TOML. Default: the paper's.")] = None,
+    spot: Annotated[bool, Option("--spot", help="Add a line for spot instances.")] = False,
+    plot: Annotated[str | None, Option(metavar="FILE.svg", help="Draw the comparison, from 1 task to 10,000.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON line for each policy.")] = False,
 ) -> int:
     if not 1 <= tasks <= MAX_TASKS:
         raise BadInput(f"--tasks must be from 1 to {MAX_TASKS}")

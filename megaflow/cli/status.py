@@ -1,6 +1,9 @@
 """`status` prints how each run stands, and which workers are up."""
 
+from typing import Annotated
+
 from rich.table import Table
+from typer import Argument, Option
 
 from megaflow.cli.lookup import unknown
 from megaflow.cli.terminal import console, one_line, say, say_json
@@ -17,7 +20,12 @@ from megaflow.wiring.monitor import caught_up
 COUNTS = ("requested", "waiting", "running", "graded", "failed", "cancelled")
 
 
-async def status(settings: Settings, run: str | None, timed: bool, as_json: bool) -> int:
+async def status(
+    settings: Settings,
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Only this run.")] = None,
+    timed: Annotated[bool, Option("--time", help="Say where the time goes. The first call reads every step.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON line for each run.")] = False,
+) -> int:
     chosen: list[RunSummary] = []
     names: list[str] = []
     examples: list[str] = []

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
+from megaflow.cli import options as o
 from megaflow.cli.terminal import say, tell
 from megaflow.client.batches import new_name, orders_of, refuse_nameless_retry
 from megaflow.producers.submissions import CHECKED_FIRST, Submission, open_submission
@@ -16,8 +17,14 @@ from megaflow.schemas.settings import Settings
 from megaflow.wiring.deployment import connect
 
 
+@o.setting_flags(*o.SELECTION, *o.AGENT, "model", "samples", "sandbox", *o.STEPS, "network", "mode", "queue")
 async def submit(
-    settings: Settings, tasks: Sequence[str], push: bool, name: str | None, retry_failed: bool, as_json: bool
+    settings: Settings,
+    tasks: o.Tasks,
+    push: o.Push = False,
+    name: o.Name = None,
+    retry_failed: o.RetryFailed = False,
+    as_json: o.Json = False,
 ) -> int:
     run = new_name() if name is None else name
     orders = orders_of(tasks, run, settings, settings.sandbox, push)

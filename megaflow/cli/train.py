@@ -7,7 +7,9 @@ import threading
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 from megaflow import tasksets
 from megaflow.cli.terminal import tell
@@ -17,7 +19,14 @@ from megaflow.training.trainer.config import TrainerConfig, read_config
 from megaflow.wiring.settings import load_settings
 
 
-def train(_: Settings, path: str, ranks: int | None, flags: dict[str, Any]) -> int:
+def train(
+    _: Settings,
+    flags: dict[str, Any],
+    path: Annotated[str, Argument(metavar="CONFIG.toml", help="The model, the tasks and the recipe.")],
+    ranks: Annotated[
+        int | None, Option(metavar="N", min=1, max=64, help="Start torchrun with this many processes.")
+    ] = None,
+) -> int:
     config = read_config(Path(path))
     given = config.settings | flags
     try:

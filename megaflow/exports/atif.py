@@ -15,7 +15,7 @@ TRIAL = re.compile(r"[\w.-]+__[0-9a-f]{20}", re.ASCII)
 RESULT, TRAJECTORY = "result.json", "agent/trajectory.json"
 
 
-class Atif(Format[dict[str, bytes]]):
+class AtifFormat(Format[dict[str, bytes]]):
     statuses = ENDED
     is_folder = True
 

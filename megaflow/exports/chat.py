@@ -19,7 +19,7 @@ UNSAFE = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 """JSON allows these as they are, but terminals obey some, and some readers end a line at others."""
 
 
-class Chat(Format[list[bytes]]):
+class ChatFormat(Format[list[bytes]]):
     _rows = 0
 
     async def open(self, path: Path, stack: ExitStack) -> None:

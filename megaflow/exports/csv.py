@@ -22,7 +22,7 @@ ESCAPES = re.compile(
 FORMULA = re.compile(r"[\t\n]|\s*[=+@-]")
 
 
-class Csv(Format[list[object]]):
+class CsvFormat(Format[list[object]]):
     statuses = (*ENDED, "waiting", "running")
 
     async def open(self, path: Path, stack: ExitStack) -> None:

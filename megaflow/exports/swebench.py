@@ -10,7 +10,7 @@ from megaflow.exports.candidates import ENDED, Candidate, LeftOut, Reason
 from megaflow.schemas.rollouts import StopReason, Work
 
 
-class SweBench(Format[dict[str, str | None]]):
+class SwebenchFormat(Format[dict[str, str | None]]):
     """The harness takes one prediction an instance. If another sample could stand in, outcomes would choose it."""
 
     statuses = ENDED

@@ -13,7 +13,7 @@ from megaflow.exports.token_tables import TokenTable
 from megaflow.schemas.trajectories import Trajectory
 
 
-class Tokens(Format[Trajectory]):
+class TokensFormat(Format[Trajectory]):
     _calls = _samples = _abandoned = 0
 
     async def open(self, path: Path, stack: ExitStack) -> None:
