@@ -68,6 +68,7 @@ class Connection:
     async def open(self) -> None:
         await self._workers.open()
         await self.waiting.open()
+        self.waiting.start()
         self._background.spawn(self._histories.follow())
 
     async def weight_history(self, model: str) -> WeightHistory:
@@ -99,7 +100,7 @@ class Connection:
         self.waiting.queues[requester.run] = requester.settings.queue
         await self._workers.prepare_for(requester.recipe)
         if not is_new:
-            await self.waiting.forget_pauses(requester.run)
+            self.waiting.forget_pauses(requester.run, (await self.deployment.stream.spans(topics.SLOTS))[0].end)
             await requester.submitter.resume()
 
     async def publish(self, update: e.WeightsUpdated, feed: OpenFeed | None = None) -> e.WeightsLive:

@@ -1,14 +1,13 @@
-"""A command's run while it waits: its requests, how many are out at once, and their results."""
+"""A command's run on the client's `Waiting`: its requests, how many are out at once, and their results."""
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import aclosing
 from itertools import islice
 
-from megaflow.bus import Record
 from megaflow.bus.backoff import persist
+from megaflow.client.background_tasks import BackgroundTasks
 from megaflow.client.batches import RequestBatch
-from megaflow.client.waiting import requests_lost
+from megaflow.client.waiting import Pending, Waiting
 from megaflow.producers.submissions import Submission
 from megaflow.projections.stored_rollouts import results_of
 from megaflow.schemas import events as e
@@ -24,17 +23,19 @@ class SubmittedRun:
         """All of its rollouts, those of earlier starts too, each in its latest retry."""
         self.sent: set[str] = set()
         self.results: dict[str, e.TrajectoryStored] = {}
-        self.pause: e.RunPaused | None = None
         self._submission = submission
+        self._background = BackgroundTasks()
+        self._waiting = Waiting(self.deployment.stream, self._background)
+        self._progress = asyncio.Event()
         self._is_cancelled = False
-        self._lost: e.RequestsLost | None = None
-        self._slots_from = 0
-        self._results_from: dict[int, int] = {}
+
+    @property
+    def pause(self) -> e.RunPaused | None:
+        return self._waiting.pauses.get(self.name)
 
     async def open(self, retry_failed: bool) -> None:
-        stream, submission = self.deployment.stream, self._submission
-        self._slots_from = (await stream.spans(topics.SLOTS))[0].end
-        self._results_from = {partition: span.end for partition, span in (await stream.spans(topics.RESULTS)).items()}
+        submission = self._submission
+        await self._waiting.open()
 
         latest = {request.place: request for request in self.batch.requests}
         if not self.batch.is_new:
@@ -43,7 +44,7 @@ class SubmittedRun:
         self.sent = set(submission.rollouts())
         if self.sent:
             await self._read_earlier_results()
-            self._slots_from = await submission.resume()
+            self._waiting.forget_pauses(self.name, await submission.resume())
         if retry_failed:
             await self._replace_failures()
 
@@ -85,56 +86,50 @@ class SubmittedRun:
 
         A pause whose cause is in `despite` is lifted.
         """
-        progress = asyncio.Event()
+        waiting = self._waiting
+        waiting.queues[self.name], waiting.despite[self.name] = self.queue, despite
+        waiting.on_cancel[self.name] = self._note_cancellation
+        ended: asyncio.Queue[Pending] = asyncio.Queue()
+        for rollout in self.requests.keys() - self.results.keys():
+            waiting.expect(self.name, rollout).add_done_callback(ended.put_nowait)
+        waiting.start()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                collecting = tasks.create_task(self._collect(ended, on_result))
+                collecting.add_done_callback(lambda _: self._progress.set())
+                await self._send_until(collecting.done, at_once)
+        finally:
+            await self._background.close()
+        if (failure := collecting.result()) and not self.pause:
+            raise failure
+
+    async def _send_until(self, is_over: Callable[[], bool], at_once: int | None) -> None:
         unsent = self._unsent()
-        async with asyncio.TaskGroup() as tasks:
-            watchers = [tasks.create_task(self._watch_for_a_halt(progress, despite))]
-            watchers += [
-                tasks.create_task(self._collect(*it, on_result, progress)) for it in self._results_from.items()
-            ]
-            while len(self.results) < len(self.requests) and not (self.pause or self._lost):
-                progress.clear()
-                if self._is_cancelled and await self._send(unsent):  # A cancellation covers only what is queued.
-                    await self._submission.cancel()
-                room = None if at_once is None else max(0, at_once - len(self.sent) + len(self.results))
-                await self._send(islice(unsent, room))
-                await progress.wait()
-            for watcher in watchers:
-                watcher.cancel()
-        if self._lost and len(self.results) < len(self.requests):
-            raise requests_lost(self._lost)
+        while not is_over():
+            self._progress.clear()
+            if self._is_cancelled and await self._send(unsent):  # A cancellation covers only what is queued.
+                await self._submission.cancel()
+            room = None if at_once is None else max(0, at_once - len(self.sent) + len(self.results))
+            await self._send(islice(unsent, room))
+            await self._progress.wait()
+
+    async def _collect(
+        self, ended: asyncio.Queue[Pending], on_result: Callable[[e.TrajectoryStored], None]
+    ) -> BaseException | None:
+        """Return what cut the wait short, if anything did."""
+        while len(self.results) < len(self.requests):
+            future = await ended.get()
+            if failure := future.exception():
+                return failure
+            result = future.result()
+            self.results[result.rollout_id] = result
+            on_result(result)
+            self._progress.set()
+        return None
+
+    def _note_cancellation(self) -> None:
+        self._is_cancelled = True
+        self._progress.set()
 
     def _unsent(self) -> Iterator[e.RolloutRequested]:
         return (request for rollout, request in self.requests.items() if rollout not in self.sent)
-
-    async def _collect(
-        self, partition: int, offset: int, on_result: Callable[[e.TrajectoryStored], None], progress: asyncio.Event
-    ) -> None:
-        batches = self.deployment.stream.follow(topics.RESULTS, partition, offset, lambda it: it.key in self.requests)
-        async with aclosing(batches):
-            async for batch in batches:
-                for record, event, _ in batch:
-                    if event and isinstance(event.data, e.TrajectoryStored) and record.key not in self.results:
-                        self.results[record.key] = event.data
-                        on_result(event.data)
-                        progress.set()
-
-    async def _watch_for_a_halt(self, progress: asyncio.Event, despite: Collection[str]) -> None:
-        batches = self.deployment.stream.follow(topics.SLOTS, 0, self._slots_from, _may_halt_a_run)
-        async with aclosing(batches):
-            async for batch in batches:
-                for delivery in batch:
-                    match delivery.data:
-                        case e.RunPaused(run=self.name, cause=cause) if cause in despite:
-                            await self._submission.resume()
-                        case e.RunPaused(run=self.name) as pause:
-                            self.pause = self.pause or pause
-                        case e.CancelRequested(run=self.name):
-                            self._is_cancelled = True
-                        case e.RequestsLost(queue=self.queue) as lost:
-                            self._lost = lost
-                progress.set()
-
-
-def _may_halt_a_run(record: Record) -> bool:
-    return any(it.type.encode() in record.value for it in (e.RunPaused, e.CancelRequested, e.RequestsLost))

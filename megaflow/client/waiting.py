@@ -1,7 +1,7 @@
-"""Who waits for which rollout, across a connection's runs, and the events that end each wait."""
+"""Who waits for which rollout, in a command's run or a connection's, and the events that end each wait."""
 
 import asyncio
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import aclosing
 from functools import partial
 
@@ -22,29 +22,39 @@ class Waiting:
         self._stream, self._background = stream, background
         self._futures: dict[str, dict[Pending, str]] = {}
         """By rollout, each with its run."""
-        self._pauses: dict[str, MegaFlowError] = {}
+        self._slots_from = 0
+        self._results_from: dict[int, int] = {}
         self._pauses_from: dict[str, int] = {}
+        self.pauses: dict[str, e.RunPaused] = {}
+        """By run."""
         self.queues: dict[str, str] = {}
         """By run."""
         self.despite: dict[str, Collection[str]] = {}
-        """By run, the causes of a pause that its feed deals with, so that such a pause is lifted."""
+        """By run, the causes of a pause that its owner deals with, so that such a pause is lifted."""
+        self.on_cancel: dict[str, Callable[[], None]] = {}
+        """By run, what to call when somebody cancels it."""
 
     async def open(self) -> None:
         """A result is stored before it is announced, so what is not in the blob store comes after these offsets."""
-        self._background.on_failure(self._fail)
-        self._background.spawn(self._watch_for_pauses((await self._stream.spans(topics.SLOTS))[0].end))
-        for partition, span in (await self._stream.spans(topics.RESULTS)).items():
-            self._background.spawn(self._collect(partition, span.end))
+        self._slots_from = (await self._stream.spans(topics.SLOTS))[0].end
+        self._results_from = {it: span.end for it, span in (await self._stream.spans(topics.RESULTS)).items()}
 
-    async def forget_pauses(self, run: str) -> None:
-        """Earlier pauses no longer count, even those that we have yet to read."""
-        self._pauses_from[run] = (await self._stream.spans(topics.SLOTS))[0].end
-        self._pauses.pop(run, None)
+    def start(self) -> None:
+        """Read on from where `open` found the topics. A result that nobody expects by then is passed over."""
+        self._background.on_failure(self._fail)
+        self._background.spawn(self._watch_for_halts())
+        for partition, offset in self._results_from.items():
+            self._background.spawn(self._collect(partition, offset))
+
+    def forget_pauses(self, run: str, before: int) -> None:
+        """Pauses before this offset of `slots` no longer count, even those that we have yet to read."""
+        self._pauses_from[run] = before
+        self.pauses.pop(run, None)
 
     def check(self, run: str) -> None:
         self._background.check()
-        if run in self._pauses:
-            raise self._pauses[run]
+        if run in self.pauses:
+            raise _paused(self.pauses[run])
 
     def expect(self, run: str, rollout: str) -> Pending:
         future: Pending = asyncio.get_running_loop().create_future()
@@ -78,26 +88,29 @@ class Waiting:
                     if isinstance(delivery.data, e.TrajectoryStored):
                         self.settle(delivery.data)
 
-    async def _watch_for_pauses(self, offset: int) -> None:
-        async with aclosing(self._stream.follow(topics.SLOTS, 0, offset, _may_be_a_pause)) as batches:
+    async def _watch_for_halts(self) -> None:
+        async with aclosing(self._stream.follow(topics.SLOTS, 0, self._slots_from, _may_halt_a_run)) as batches:
             async for batch in batches:
                 for delivery in batch:
-                    pause = delivery.data
-                    if isinstance(pause, e.RequestsLost):
-                        for run in [run for run, queue in self.queues.items() if queue == pause.queue]:
-                            self._fail(requests_lost(pause), only=run)
-                    elif isinstance(pause, e.RunPaused) and pause.cause in self.despite.get(pause.run, ()):
-                        await self._stream.post(topics.SLOTS, pause.run, e.RunResumed(run=pause.run))
-                    elif isinstance(pause, e.RunPaused) and delivery.record.offset >= self._pauses_from.get(
-                        pause.run, 0
-                    ):
-                        reason = f"the run {pause.run!r} is paused ({pause.cause}: {pause.detail})"
-                        self._pauses[pause.run] = MegaFlowError(f"{reason}: mend that, and open it again by its name")
-                        self._fail(self._pauses[pause.run], only=pause.run)
+                    await self._halt(delivery.data, delivery.record.offset)
+
+    async def _halt(self, event: e.Payload | None, offset: int) -> None:
+        match event:
+            case e.RequestsLost(queue=queue):
+                lost = f"the broker deleted requests that waited in the queue {queue!r}: submit them again"
+                for run in [run for run, its_queue in self.queues.items() if its_queue == queue]:
+                    self._fail(MegaFlowError(lost), only=run)
+            case e.RunPaused(run=run) if event.cause in self.despite.get(run, ()):
+                await self._stream.post(topics.SLOTS, run, e.RunResumed(run=run))
+            case e.RunPaused(run=run) if offset >= self._pauses_from.get(run, 0):
+                self._fail(_paused(self.pauses.setdefault(run, event)), only=run)
+            case e.CancelRequested(run=str(run)) if run in self.on_cancel:
+                self.on_cancel[run]()
 
 
-def requests_lost(lost: e.RequestsLost) -> MegaFlowError:
-    return MegaFlowError(f"the broker deleted requests that waited in the queue {lost.queue!r}: submit them again")
+def _paused(pause: e.RunPaused) -> MegaFlowError:
+    reason = f"the run {pause.run!r} is paused ({pause.cause}: {pause.detail})"
+    return MegaFlowError(f"{reason}: mend that, and open it again by its name")
 
 
 def abandon(futures: Iterable[Pending]) -> None:
@@ -105,5 +118,5 @@ def abandon(futures: Iterable[Pending]) -> None:
         future.cancel()
 
 
-def _may_be_a_pause(record: Record) -> bool:
-    return e.RunPaused.type.encode() in record.value or e.RequestsLost.type.encode() in record.value
+def _may_halt_a_run(record: Record) -> bool:
+    return any(it.type.encode() in record.value for it in (e.RunPaused, e.CancelRequested, e.RequestsLost))
