@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
-from megaflow.schemas.text import CONTROLS
+from megaflow.schemas.text import CONTROLS, spell_out_controls
 
 
 def plain(text: str) -> str:
-    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return spell_out_controls(text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:

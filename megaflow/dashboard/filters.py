@@ -1,21 +1,19 @@
 """How templates write figures, times and others' text. An unknown value is a dash."""
 
-import re
 import time
 from datetime import UTC, datetime
 
 from markupsafe import Markup
 
-from megaflow.schemas.text import CONTROLS
+from megaflow.schemas.text import ESCAPES, spell_out_controls
 
 UNKNOWN = "\N{EN DASH}"
-ESCAPES = re.compile(r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]")
 
 
 def text(value: object) -> str:
     """Without terminal escapes, and with other control characters spelt out."""
     bare = ESCAPES.sub("", "" if value is None else str(value)).replace("\r\n", "\n").replace("\r", "\n")
-    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], bare)
+    return spell_out_controls(bare)
 
 
 def duration(seconds: float | None) -> str:

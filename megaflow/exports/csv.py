@@ -8,17 +8,11 @@ from pathlib import Path
 
 from megaflow.exports import Format
 from megaflow.exports.candidates import ENDED, Candidate
-from megaflow.schemas.text import CONTROLS
+from megaflow.schemas.text import CONTROLS, ESCAPES
 
 FIELDS = ("run", "task", "group", "sample", "retry", "status", "reward", "stop_reason", "cause", "steps")
 TIMES = ("requested", "started", "ended")
 
-ESCAPES = re.compile(
-    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]"
-    r"|(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x90-\x9f]*(?:\x07|\x9c|\x1b\\)"
-    r"|\x1b[ -/]*[0-~]"
-)
-"""ECMA-48's control sequences, control strings and other escapes."""
 FORMULA = re.compile(r"[\t\n]|\s*[=+@-]")
 
 

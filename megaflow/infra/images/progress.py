@@ -10,6 +10,7 @@ from docker.errors import DockerException
 from docker.types.daemon import CancellableStream
 
 from megaflow.infra.docker_api import cause
+from megaflow.schemas.text import ESCAPES
 
 EngineRequest = Callable[[docker.APIClient], Iterable[dict[str, Any]]]
 
@@ -34,7 +35,7 @@ class TransferProgress:
             try:
                 for entry in request(client):
                     failure = failure or entry.get("error") or (entry.get("errorDetail") or {}).get("message")
-                    self.log = (self.log + re.sub(r"\x1b\[[0-9;]*m", "", entry.get("stream", "")))[-LOG_CHARACTERS:]
+                    self.log = (self.log + ESCAPES.sub("", entry.get("stream", "")))[-LOG_CHARACTERS:]
                     if digest := re.search(r"digest: (\w+:\w+)", entry.get("status", "")):
                         self.digest = digest[1]
             except DockerException as error:
