@@ -143,10 +143,8 @@ def test_a_program_whose_client_timed_out_on_the_model_is_replayed_and_not_blame
         return commands("true", WRITE_ANSWER)(body)
 
     model.script = stall_once
-    limit = "import socket; socket.setdefaulttimeout(4 if len(messages) == 1 else None); messages.append(reply)"
-    impatient = f"exec(open('/agent/loop.py').read().replace('messages.append(reply)', '{limit}'))"
 
-    line, trajectory = result_of(run(command=f'python3 -c "{impatient}"'))
+    line, trajectory = result_of(run(command=f"{LOOP} --second-call-timeout 4"))
 
     assert (line["reward"], line["stop_reason"], asked(model)) == (1, "finished", [0, 1, 2])
     assert trajectory["extra"]["incidents"]

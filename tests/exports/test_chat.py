@@ -154,13 +154,9 @@ def test_a_real_scaffolds_rows_are_what_the_server_received(megaflow, model, age
 
 
 def test_in_token_in_mode_the_model_saw_the_reasoning_that_its_agent_dropped(megaflow):
-    loop = (Path(__file__).parents[1] / "end_to_end/own_agent/loop.py").read_text()
-    (megaflow.folder / "agent").mkdir()
-    forgetful = loop.replace("append(reply)", 'append({"role": "assistant", "tool_calls": calls})')
-    (megaflow.folder / "agent/loop.py").write_text(forgetful)
-    (megaflow.folder / "megaflow.toml").write_text(
-        '[agents.mine]\ncommand = "python3 /agent/loop.py"\nfolder = "agent"'
-    )
+    folder = json.dumps(str(Path(__file__).parents[1] / "end_to_end" / "own_agent"))
+    settings = f'[agents.mine]\ncommand = "python3 /agent/loop.py --forgetful"\nfolder = {folder}'
+    (megaflow.folder / "megaflow.toml").write_text(settings)
     write_task(megaflow.folder / "task")
     act = '<tool_call>\n{"name": "bash", "arguments": {"command": "echo seen"}}\n</tool_call>'
     replies = (f"<think>\nThought {step}.\n</think>\n\n{text}" for step, text in enumerate([act, act, "Done."]))
