@@ -70,7 +70,7 @@ async def _runs(monitor: Monitor, name: str | None, timed: bool) -> list[RunSumm
 
 
 def _examples(monitor: Monitor, run: RunSummary) -> list[str]:
-    first = (it for cause in run.failures for it in monitor.index.rollouts(run.run, "failed", cause, limit=1))
+    first = filter(None, (monitor.index.first_failure(run.run, cause) for cause in run.failures))
     return [f"{it.cause}, such as {it.id} ({it.task}): {it.error}" for it in first]
 
 

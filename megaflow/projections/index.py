@@ -118,28 +118,16 @@ class RolloutIndex:
         facts["paused"] = rows[0][described.index("paused")]
         return RunSummary(**facts, steps=steps, cost=round(cost, 9), unpriced=unpriced, seconds=_by_phase(rows[0]))
 
-    def rollouts(
-        self,
-        run: str,
-        status: str | None = None,
-        cause: str | None = None,
-        task: str | None = None,
-        phase: str | None = None,
-        limit: int | None = None,
-        offset: int = 0,
-    ) -> Iterator[RolloutEntry]:
+    def rollouts(self, run: str) -> Iterator[RolloutEntry]:
         """Each in its latest try, in the order of their first requests. They are read a page at a time."""
-        status = "running" if phase and not status else status
-        wanted = {"run": run, "status": status, "cause": cause, "task": task, "phase": phase}
-        wanted = {name: value for name, value in wanted.items() if value is not None}
-        clauses = " AND ".join(f"{name} = ?" for name in wanted) + " AND is_latest AND place > ? ORDER BY place"
         after = 0
-        while size := PAGE if limit is None else min(limit, PAGE):
-            page = self.entries(f"{clauses} LIMIT ? OFFSET ?", *wanted.values(), after, size, offset)
+        while page := self.entries("run = ? AND is_latest AND place > ? ORDER BY place LIMIT ?", run, after, PAGE):
             yield from page
-            if len(page) < size:
-                return
-            after, offset, limit = page[-1].place, 0, limit and limit - size
+            after = page[-1].place
+
+    def first_failure(self, run: str, cause: str) -> RolloutEntry | None:
+        clauses = "run = ? AND status = 'failed' AND cause = ? AND is_latest ORDER BY place LIMIT 1"
+        return next(iter(self.entries(clauses, run, cause)), None)
 
     def all_ids(self) -> Iterator[str]:
         return (it for (it,) in self.select("SELECT id FROM rollouts"))
@@ -165,11 +153,9 @@ class RolloutIndex:
     def offshoots(self, rollout: str) -> list[RolloutEntry]:
         return self.entries("origin = ? ORDER BY number LIMIT ?", rollout, PAGE)
 
-    def throughput(self, run: str | None = None) -> list[tuple[int, int, int]]:
+    def throughput(self, run: str) -> list[tuple[int, int, int]]:
         """For each minute in which any did, how many rollouts ended, and how many of those failed."""
-        where, parameters = ("", ()) if run is None else ("WHERE run = ?", (run,))
-        sql = f"SELECT minute, sum(ended), sum(failed) FROM minutes {where} GROUP BY minute ORDER BY minute"
-        return list(self.select(sql, *parameters))
+        return list(self.select("SELECT minute, ended, failed FROM minutes WHERE run = ? ORDER BY minute", run))
 
     def queues(self, run: str | None = None) -> dict[str, QueueLoad]:
         """With `run`, only the queues that it has used, and only its rollouts in the counts."""

@@ -58,7 +58,8 @@ async def send(settings, *addressed):
 async def everything(settings):
     async with caught_up(settings, timed=True) as monitor:
         index = monitor.index
-        return index.runs(), [list(index.rollouts(run)) for run in index.names()], index.throughput()
+        names = index.names()
+        return index.runs(), [list(index.rollouts(run)) for run in names], [index.throughput(run) for run in names]
 
 
 async def test_a_run_stands_as_its_latest_tries_do_and_costs_what_all_of_them_did(settings):
@@ -137,7 +138,8 @@ async def test_a_pruned_run_leaves_the_index(settings):
     async with caught_up(settings) as monitor:
         await monitor.stream.bus.truncate(QUEUE, 0, 1)
         await monitor.catch_up()
-        assert (monitor.index.names(), monitor.index.throughput()) == (["new"], [(10, 1, 0)])
+        assert monitor.index.names() == ["new"]
+        assert list(monitor.index.select("SELECT run, minute, ended, failed FROM minutes")) == [("new", 10, 1, 0)]
         assert monitor.index.result(old.rollout_id) is None
 
 
@@ -190,20 +192,13 @@ async def test_junk_on_a_topic_stops_nothing(embedded):
     assert (run.requested, run.graded) == (2, 1)
 
 
-async def test_rollouts_come_in_pages_whatever_the_filter(embedded, monkeypatch):
+async def test_rollouts_come_in_pages_and_in_order(embedded, monkeypatch):
     monkeypatch.setattr("megaflow.projections.index.PAGE", 3)
     requests = [request(task=task(f"t{number % 2}"), sample=number) for number in range(12)]
     await send(embedded, *map(asked, requests), *map(ended, requests[4:]))
     async with caught_up(embedded) as monitor:
-
-        def samples(**filters):
-            return [entry.sample for entry in monitor.index.rollouts("run", **filters)]
-
-        assert samples() == list(range(12))
-        assert samples(offset=2, limit=7) == list(range(2, 9))
-        assert samples(offset=2, limit=6) == list(range(2, 8))
-        assert samples(task="t1", cause="no_host") == [5, 7, 9, 11]
-        assert samples(status="waiting") == [0, 1, 2, 3]
+        assert [entry.sample for entry in monitor.index.rollouts("run")] == list(range(12))
+        assert monitor.index.first_failure("run", "no_host").sample == 4
 
 
 async def test_a_mistyped_id_is_near_the_right_one(embedded):
