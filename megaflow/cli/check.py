@@ -89,16 +89,16 @@ class Verdicts(Report):
         return 0 if counts["sound"] == len(checked) else 1
 
     async def _judge(self, loaded: Loaded, rollouts: Sequence[str]) -> Verdict:
-        trials = await asyncio.gather(*map(self._trial, rollouts))
-        verdict = task_checks.judge(loaded.task, trials)
-        if log := max((trial.build_log for trial in trials), key=len):
+        checked = await asyncio.gather(*map(self._read_rollout, rollouts))
+        verdict = task_checks.judge(loaded.task, checked)
+        if log := max((rollout.build_log for rollout in checked), key=len):
             blobs = self._run.deployment.blobs
             key = f"{work_folder(self._run.name, 'builds')}/{digest(verdict.task)}.log"
             await persist(blobs.put, key, log.encode())
             return verdict.model_copy(update={"build_log": blobs.locate(key)})
         return verdict
 
-    async def _trial(self, rollout: str) -> CheckedRollout:
+    async def _read_rollout(self, rollout: str) -> CheckedRollout:
         blobs, key = self._run.deployment.blobs, trajectory_key(self._run.name, rollout)
         stored = await persist(blobs.get, key)
         if stored is None:

@@ -24,29 +24,29 @@ from megaflow.wiring.sandboxes import installed_kinds, open_runtime
 
 @o.setting_flags("sandbox", *o.ENDPOINT)
 async def doctor(settings: Settings) -> int:
-    are_well = [await _check("blobs", _blobs(settings)), await _check("bus", _bus(settings))]
+    passed = [await _check("blobs", _blobs(settings)), await _check("bus", _bus(settings))]
 
     kinds = [settings.sandbox] if settings.sandbox else installed_kinds()
     fleet = settings.fleet
     is_host = not fleet or (fleet.cloud == "local" and not fleet.docker_hosts)
     sandboxes = [await _check(kind, _sandbox(settings, kind), is_needed=is_host and len(kinds) == 1) for kind in kinds]
-    are_well.append(any(sandboxes) or not is_host)
+    passed.append(any(sandboxes) or not is_host)
     if is_host and not any(sandboxes) and len(kinds) > 1:
         _line("FAIL", "sandbox", "a host needs Docker or bubblewrap")
     if fleet:
-        are_well.append(await _check("cloud", _cloud(settings, fleet)))
+        passed.append(await _check("cloud", _cloud(settings, fleet)))
     await _check("agents", _installer(settings), is_needed=False)
 
     models = dict.fromkeys([*filter(None, [settings.model]), *settings.models])
-    are_well += [await _check("model", _model(settings, model)) for model in models]
+    passed += [await _check("model", _model(settings, model)) for model in models]
     if not models:
         _line("--", "model", "none is named; the oracle and nop agents need none")
-    return 0 if all(are_well) else 1
+    return 0 if all(passed) else 1
 
 
-async def _check(part: str, trial: Awaitable[str], is_needed: bool = True) -> bool:
+async def _check(part: str, attempt: Awaitable[str], is_needed: bool = True) -> bool:
     try:
-        _line("ok", part, await trial)
+        _line("ok", part, await attempt)
     except MegaFlowError as error:
         _line("FAIL" if is_needed else "--", part, str(error))
         return False

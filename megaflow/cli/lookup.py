@@ -9,7 +9,7 @@ from megaflow.domain.rollout.state import RolloutState
 from megaflow.producers.run_names import beginning
 from megaflow.projections.index import SHORTEST_PREFIX, near, nearest
 from megaflow.projections.monitor import Monitor
-from megaflow.projections.stored_rollouts import Offsets, recall
+from megaflow.projections.stored_rollouts import Offsets, state_of
 from megaflow.schemas.base import NAME_PATTERN
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.settings import Settings
@@ -66,7 +66,7 @@ async def find_rollout(settings: Settings, name: str) -> tuple[Found, RolloutSta
     found = await find(settings, name, rollouts=True)
     rollout = found.rollout or name
     async with open_monitor(settings, found.log) as monitor:
-        return found, await recall(monitor.stream, rollout, await where_to_start(monitor, found.run, [rollout]))
+        return found, await state_of(monitor.stream, rollout, await where_to_start(monitor, found.run, [rollout]))
 
 
 async def pruned(settings: Settings, runs: set[str]) -> set[str]:

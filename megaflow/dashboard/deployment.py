@@ -29,7 +29,7 @@ class RunLocation(NamedTuple):
     run: str | None
     """Given for a log that is one run's own."""
     monitor: Monitor
-    is_deserted: bool
+    has_no_workers: bool
 
 
 class Lag(NamedTuple):
@@ -44,27 +44,27 @@ class Lag(NamedTuple):
 async def queues(request: web.Request) -> web.Response:
     places, left_out = await _places(request)
     sections = []
-    for run, monitor, is_deserted in places:
+    for run, monitor, has_no_workers in places:
         now, full = await standing(monitor), await full_queues(monitor)
-        sections.append((run, is_deserted, now, monitor.index.queues(), full, await _lags(monitor)))
+        sections.append((run, has_no_workers, now, monitor.index.queues(), full, await _lags(monitor)))
     return render(request, "deployment_queues.html", sections=sections, left_out=left_out, idle=QueueLoad(0, 0, None))
 
 
 @routes.get("/hosts")
 async def hosts(request: web.Request) -> web.Response:
-    """What is unwell comes first."""
+    """What is unhealthy comes first."""
     rows: list[dict[str, Any]] = []
     instances: list[dict[str, Any]] = []
     ordered = unplaced = 0
     for run, monitor, _ in (await _places(request))[0]:
-        beats, books = await workers(monitor.stream), await monitor.folds.books()
+        beats, fleet = await workers(monitor.stream), await monitor.folds.fleet()
         ledger = await monitor.folds.ledger()
         rows += [{"id": it, "beat": beat, "run": run, "used": ledger.used_on(it)} for it, beat in beats.items()]
         instances += [
             {"id": it, "rental": rental, "sandboxes": ledger.usage.occupied[it], "is_retired": it in ledger.retired}
-            for it, rental in books.rentals.items()
+            for it, rental in fleet.rentals.items()
         ]
-        ordered, unplaced = ordered + books.count - len(books.rentals), unplaced + len(ledger.usage.unplaced)
+        ordered, unplaced = ordered + fleet.count - len(fleet.rentals), unplaced + len(ledger.usage.unplaced)
 
     rows.sort(key=lambda it: (it["beat"].state == "up", bool(it["beat"].kind), it["id"]))
     instances.sort(key=lambda it: (not (it["rental"].has_failed or it["rental"].deadline), it["rental"].has_joined))
@@ -118,9 +118,9 @@ async def _places(request: web.Request) -> tuple[list[RunLocation], int]:
     unfinished = {log for log, (run, _) in await logs.runs() if run.waiting or run.running}
     readable = logs.readable
     owners = {log: log.path.parent.name for log in readable if log.path and str(log.path.parent) != logs.place}
-    staffed = [log for log in readable if log.health.workers]
+    with_workers = [log for log in readable if log.health.workers]
     others = [log for log in readable if log not in owners] + [log for log in readable if log in unfinished]
-    chosen = list(dict.fromkeys([*staffed, *others[:LOGS_SHOWN], *readable[:1]]))
+    chosen = list(dict.fromkeys([*with_workers, *others[:LOGS_SHOWN], *readable[:1]]))
     monitors = await asyncio.gather(*(log.monitor() for log in chosen))
     places = [
         RunLocation(owners.get(log), it, log.health.workers == 0) for log, it in zip(chosen, monitors, strict=True)

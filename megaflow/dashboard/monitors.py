@@ -100,7 +100,7 @@ class Log:
     def lacks(self, reader: Reader[Any]) -> bool:
         return not self._monitor and reader not in self._answers and self.is_indexed and not self.problem
 
-    async def learn(self, reader: Reader[Any]) -> None:
+    async def cache(self, reader: Reader[Any]) -> None:
         """An idle log's answer is kept until the log changes."""
         answers = self._answers
         if self.lacks(reader) and self._file() is not None:
@@ -115,22 +115,22 @@ class Log:
         rests = self._answers.get(_read_ids, "").split(f"\n{prefix}", limit)[1:] if prefix.isalnum() else []
         return [prefix + rest.partition("\n")[0] for rest in rests]
 
-    def wake_if_changed(self, turn: asyncio.Semaphore) -> None:
+    def wake_if_changed(self, opening: asyncio.Semaphore) -> None:
         if not self.path or _stamp(self.path) != self._seen:
-            self._start(turn)
+            self._start(opening)
 
     async def close(self) -> None:
         if self._following:
             self._following.cancel()
             await asyncio.wait([self._following])
 
-    def _start(self, turn: asyncio.Semaphore) -> None:
+    def _start(self, opening: asyncio.Semaphore) -> None:
         if not self._following or self._following.done():
-            self._following = asyncio.create_task(self._follow_or_explain(turn))
+            self._following = asyncio.create_task(self._follow_or_explain(opening))
 
-    async def _follow_or_explain(self, turn: asyncio.Semaphore) -> None:
+    async def _follow_or_explain(self, opening: asyncio.Semaphore) -> None:
         with self._explained():
-            await self._follow(turn)
+            await self._follow(opening)
         if self.problem:
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -143,9 +143,9 @@ class Log:
                 log.exception("cannot index a log", log=str(self.path))
             self.problem, self._seen = str(error), None
 
-    async def _follow(self, turn: asyncio.Semaphore) -> None:
+    async def _follow(self, opening: asyncio.Semaphore) -> None:
         async with AsyncExitStack() as stack:
-            async with turn:
+            async with opening:
                 if self._file() is None:  # Opening it would bring a pruned log back.
                     return
                 self._opened_file = self._file()
@@ -196,14 +196,14 @@ class Logs:
         self._every_log = every_log
         self._opener = opener
         self._logs: dict[Path | None, Log] = {}
-        self._turn = asyncio.Semaphore(OPENING_AT_ONCE)
+        self._opening = asyncio.Semaphore(OPENING_AT_ONCE)
         self._looked = -math.inf
-        self._lessons: dict[Reader[Any], asyncio.Task[None]] = {}
+        self._fills: dict[Reader[Any], asyncio.Task[None]] = {}
 
     @property
     def unread(self) -> int:
         """How many logs a page may lack."""
-        return sum(not it.problem and (not it.is_indexed or any(map(it.lacks, self._lessons))) for it in self.all)
+        return sum(not it.problem and (not it.is_indexed or any(map(it.lacks, self._fills))) for it in self.all)
 
     @property
     def all(self) -> list[Log]:
@@ -221,8 +221,8 @@ class Logs:
                 await self.look()
                 await asyncio.sleep(UNWATCHED_SECONDS)
         finally:
-            for lesson in self._lessons.values():
-                lesson.cancel()
+            for fill in self._fills.values():
+                fill.cancel()
             await asyncio.gather(*(it.close() for it in self.all))
 
     async def look(self) -> None:
@@ -234,7 +234,7 @@ class Logs:
             kept = {path: it for path, it in old.items() if not it.is_replaced}
             self._logs = {path: kept.get(path) or Log(path, self._opener) for path in reversed(self._every_log())}
         for it in self.all:
-            it.wake_if_changed(self._turn)
+            it.wake_if_changed(self._opening)
         await asyncio.gather(*(it.close() for path, it in old.items() if self._logs.get(path) is not it))
 
         fresh = [it for path, it in self._logs.items() if old.get(path) is not it]
@@ -246,10 +246,10 @@ class Logs:
 
         Those that take long to open are left out, and the page says so, until the work that this begins is done.
         """
-        if reader not in self._lessons and any(it.lacks(reader) for it in self.all):
-            lesson = self._lessons[reader] = asyncio.create_task(self._teach(reader))
-            lesson.add_done_callback(lambda _: self._lessons.pop(reader))
-            await asyncio.wait([lesson], timeout=MOMENT_SECONDS)
+        if reader not in self._fills and any(it.lacks(reader) for it in self.all):
+            fill = self._fills[reader] = asyncio.create_task(self._fill_caches(reader))
+            fill.add_done_callback(lambda _: self._fills.pop(reader))
+            await asyncio.wait([fill], timeout=MOMENT_SECONDS)
         return [(it, answer) for it in self.all for answer in await it.read(reader)]
 
     async def runs(self) -> list[tuple[Log, Summary]]:
@@ -265,9 +265,9 @@ class Logs:
         kept = await self.gather(_read_ids)
         return (rollout for _, ids in kept for rollout in ids.split())
 
-    async def _teach(self, reader: Reader[Any]) -> None:
+    async def _fill_caches(self, reader: Reader[Any]) -> None:
         for it in self.all:
-            await it.learn(reader)
+            await it.cache(reader)
             await asyncio.sleep(0)  # Nothing above had to wait, and there may be hundreds more.
 
 

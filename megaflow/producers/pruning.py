@@ -122,7 +122,7 @@ async def _places_read(deployment: Deployment) -> dict[tuple[str, int], int]:
     places |= {(topics.ROLLOUTS, partition): commit.offset for partition, commit in commits.items()}
 
     places[topics.SLOTS, 0] = (await Snapshots(stream, deployment.blobs).load()).offset
-    saved = await persist(deployment.blobs.get, topics.books_key(stream.bus.identity))
+    saved = await persist(deployment.blobs.get, topics.fleet_state_key(stream.bus.identity))
     places[topics.INSTANCES, 0] = fleet.FleetState.model_validate_json(saved).offset if saved else 0
     return places
 

@@ -24,7 +24,7 @@ FAR_BEHIND = 20_000
 
 @dataclass
 class Model:
-    lineage: WeightHistory = field(default_factory=WeightHistory)
+    history: WeightHistory = field(default_factory=WeightHistory)
     live_since: str | None = None
     replicas: dict[str, Event] = field(default_factory=dict)
     """The last `weights.loaded` of each."""
@@ -32,12 +32,12 @@ class Model:
     """The answers to its updates, newest first."""
 
     def apply(self, event: Event, offset: int) -> None:
-        self.lineage.apply(data := event.data, offset, event.id)
+        self.history.apply(data := event.data, offset, event.id)
         if isinstance(data, e.WeightsLoaded):
             self.replicas[data.replica] = event
         elif not isinstance(data, e.WeightsUpdated):
             self.recent.appendleft(event)
-        if self.lineage.live is data:
+        if self.history.live is data:
             self.live_since = event.time
 
 
@@ -48,7 +48,7 @@ class Tail:
         self.position = 0
         self.start = 0
         """The oldest offset that the topic held when it was last read."""
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
         self._stream = stream
         self._topic = topic
 
@@ -56,7 +56,7 @@ class Tail:
         start, end = (await self._stream.spans(self._topic))[0]
         return self.position < max(start, end - FAR_BEHIND)
 
-    async def news(self) -> AsyncIterator[tuple[int, Event]]:
+    async def unread(self) -> AsyncIterator[tuple[int, Event]]:
         self.start, end = (await self._stream.spans(self._topic))[0]
         async with aclosing(self._stream.read(self._topic, 0, Span(max(self.start, self.position), end))) as deliveries:
             async for record, event, _ in deliveries:
@@ -75,8 +75,8 @@ class DeadLetters:
 
     async def unsent(self) -> dict[str, e.DeadLetter]:
         """By id, oldest first, less those that were sent again or pruned."""
-        async with self._tail.turn:
-            async for offset, event in self._tail.news():
+        async with self._tail.lock:
+            async for offset, event in self._tail.unread():
                 if isinstance(event.data, e.DeadLetter):
                     self._letters[event.subject] = offset, event.time, event.data
                 elif isinstance(event.data, e.MessageResent):
@@ -97,28 +97,28 @@ class DeploymentState:
         self._instances = Tail(stream, topics.INSTANCES)
         self._control = Tail(stream, topics.CONTROL)
         self._ledger: Ledger | None = None
-        self._books: FleetState | None = None
+        self._fleet: FleetState | None = None
         self._models = defaultdict[str, Model](Model)
         self._rates: dict[str, e.RateSet] = {}
 
     async def ledger(self) -> Ledger:
-        async with self._slots.turn:
+        async with self._slots.lock:
             if self._ledger is None or await self._slots.is_left_behind():
                 self._ledger = await Snapshots(self._stream, self._blobs).load()
                 self._slots.position = self._ledger.offset
-            async for offset, event in self._slots.news():
+            async for offset, event in self._slots.unread():
                 self._ledger.apply(event, offset)
             return self._ledger
 
-    async def books(self) -> FleetState:
-        async with self._instances.turn:
-            if self._books is None or await self._instances.is_left_behind():
-                stored = await self._blobs.get(topics.books_key(self._stream.bus.identity))
-                self._books = FleetState.model_validate_json(stored) if stored else FleetState()
-                self._instances.position = self._books.offset
-            async for _, event in self._instances.news():
-                self._books.apply(event)
-            return self._books
+    async def fleet(self) -> FleetState:
+        async with self._instances.lock:
+            if self._fleet is None or await self._instances.is_left_behind():
+                stored = await self._blobs.get(topics.fleet_state_key(self._stream.bus.identity))
+                self._fleet = FleetState.model_validate_json(stored) if stored else FleetState()
+                self._instances.position = self._fleet.offset
+            async for _, event in self._instances.unread():
+                self._fleet.apply(event)
+            return self._fleet
 
     async def models(self) -> dict[str, Model]:
         await self._read_control()
@@ -129,8 +129,8 @@ class DeploymentState:
         return {model: rate for model, rate in self._rates.items() if rate != e.RateSet()}
 
     async def _read_control(self) -> None:
-        async with self._control.turn:
-            async for offset, event in self._control.news():
+        async with self._control.lock:
+            async for offset, event in self._control.unread():
                 if isinstance(event.data, e.WeightsLoaded | e.WeightsUpdated | e.WeightsLive | e.WeightsFailed):
                     self._models[event.data.model].apply(event, offset)
                 elif isinstance(event.data, e.RateSet):

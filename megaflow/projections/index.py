@@ -150,7 +150,7 @@ class RolloutIndex:
         clauses = 'run = ? AND task = ? AND "group" = ? AND sample = ? ORDER BY retry'
         return self.entries(clauses, entry.run, entry.task, entry.group, entry.sample)
 
-    def offshoots(self, rollout: str) -> list[RolloutEntry]:
+    def derived_from(self, rollout: str) -> list[RolloutEntry]:
         return self.entries("origin = ? ORDER BY number LIMIT ?", rollout, PAGE)
 
     def throughput(self, run: str) -> list[tuple[int, int, int]]:

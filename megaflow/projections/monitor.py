@@ -29,11 +29,11 @@ class Monitor:
         """How many records the `catch_up` that is going on has yet to read."""
         self._indexer = indexer
         self._is_checked = False
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def catch_up(self, timed: bool = False) -> None:
         """`timed` reads `rollouts` too, which is most of a log, for phases and for where each rollout's events are."""
-        async with self._turn:
+        async with self._lock:
             while True:
                 with suppress(Emptied):
                     return await self._catch_up(timed)

@@ -62,7 +62,7 @@ async def workers(stream: Stream) -> dict[str, e.Heartbeat]:
     horizon = (datetime.now(UTC) - timedelta(seconds=SILENT)).isoformat()
     last: dict[str, e.Heartbeat] = {}
     size = FIRST_READ
-    while start < end:  # Backwards, until a stretch holds nothing recent.
+    while start < end:  # Backwards, until a span holds nothing recent.
         span = Span(max(start, end - size), end)
         events = [it.event async for it in stream.read(topics.HEARTBEATS, 0, span) if it.event]
         if not (recent := [event for event in events if event.time > horizon]):

@@ -70,7 +70,7 @@ async def fold_each(events: AsyncIterable[Event]) -> AsyncGenerator[RolloutState
         yield rollout
 
 
-async def recall(stream: Stream, rollout_id: str, began: Offsets = WHOLE) -> RolloutState | None:
+async def state_of(stream: Stream, rollout_id: str, began: Offsets = WHOLE) -> RolloutState | None:
     """None if it has not started. Nothing past its ending is read."""
     async with aclosing(events_of(stream, {rollout_id}, began=began)) as events, aclosing(fold_each(events)) as found:
         return await anext(found, None)

@@ -27,7 +27,7 @@ def requests(queue: str) -> str:
     return QUEUE_PREFIX + queue
 
 
-def books_key(deployment: str) -> str:
+def fleet_state_key(deployment: str) -> str:
     """Holds what the fleet of the deployment with this identity has rented."""
     return f"fleets/{deployment}/books.json"
 

@@ -73,7 +73,7 @@ def refuse_unjoinable(settings: Settings) -> None:
     if fleet.cloud == "ecs":
         for kind in fleet.types:
             offer = Offer(instance_type=kind, zone=fleet.zones[0])
-            user_data(settings, Order(token="trial", offer=offer, amount=1, release_at=0))
+            user_data(settings, Order(token="check", offer=offer, amount=1, release_at=0))
 
 
 def fleet_of(settings: Settings) -> FleetSettings:

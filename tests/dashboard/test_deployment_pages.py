@@ -11,7 +11,7 @@ from megaflow.bus import Commit, Record
 from megaflow.domain.fleet.state import FleetState, Rental
 from megaflow.schemas import events as e
 from megaflow.schemas.machines import Offer
-from megaflow.schemas.topics import books_key
+from megaflow.schemas.topics import fleet_state_key
 from tests.builders import write_task
 from tests.dashboard.recording import on_deployment, post
 from tests.dashboard.sketches import showing
@@ -80,10 +80,10 @@ def test_weights_and_instances_follow_their_topics(megaflow, dashboard, page):
     expect(page.locator("tr", has_text="pending")).to_have_count(0)
 
     terms = {"offer": Offer(instance_type="small", zone="a"), "mode": "persistent", "created": time.time()}
-    books = FleetState(
+    fleet = FleetState(
         rentals=dict.fromkeys(("i-1", "i-2"), Rental(**terms, known=0, release_at=None))
     ).model_dump_json()
-    on_deployment(megaflow.home, lambda it: it.blobs.put(books_key(it.stream.bus.identity), books.encode()))
+    on_deployment(megaflow.home, lambda it: it.blobs.put(fleet_state_key(it.stream.bus.identity), fleet.encode()))
     post(megaflow.home, "instances", ("i-1", e.InstanceJoined()), ("i-2", e.InstanceFailed(at=0, detail="no host")))
     page.goto(f"{url}/hosts")
     expect(page.locator("#instances tbody tr")).to_contain_text(

@@ -47,7 +47,7 @@ def test_a_failure_gives_its_cause_and_leads_to_its_retry(megaflow, dashboard, p
     expect(page.locator("#step-1")).to_contain_text("bash /solution/solve.sh")
     expect(page.get_by_role("region", name="Verifier with the reference solution")).to_contain_text("pytest: not found")
     page.get_by_role("link", name=second["rollout_id"]).press("Enter")
-    expect(page.locator("#kin li")).to_contain_text([re.compile(rf"Earlier try\s+{first['rollout_id']}")])
+    expect(page.locator("#related li")).to_contain_text([re.compile(rf"Earlier try\s+{first['rollout_id']}")])
 
 
 def test_a_waiting_rollout_starts_and_gains_steps_without_a_reload(megaflow, model, dashboard, page):
@@ -92,9 +92,9 @@ def test_a_program_s_fork_and_regrade_link_both_ways(megaflow, model, dashboard,
 
     expect(page.locator("#step-1 .output")).to_have_text("seen")
     expect(page.locator("#exit")).to_contain_text("The program submitted")
-    expect(page.locator("#kin li", has_text="Regraded as")).to_contain_text(regrade["rollout_id"])
-    page.locator("#kin li", has_text="Forked after step 1 as").get_by_role("link", name=fork["rollout_id"]).click()
-    expect(page.locator("#kin li", has_text="Forked after step 1 of")).to_contain_text(parent["rollout_id"])
+    expect(page.locator("#related li", has_text="Regraded as")).to_contain_text(regrade["rollout_id"])
+    page.locator("#related li", has_text="Forked after step 1 as").get_by_role("link", name=fork["rollout_id"]).click()
+    expect(page.locator("#related li", has_text="Forked after step 1 of")).to_contain_text(parent["rollout_id"])
     expect(page.locator("article:has(.tag:text('copied'))")).to_have_id("step-1")
 
 
@@ -180,7 +180,7 @@ def test_a_rollout_that_its_worker_could_not_handle_still_opens(megaflow, dashbo
     visit(page, f"{dashboard()}/rollouts/{story.id}")
 
     expect(page.get_by_role("region", name="dead_letter")).to_contain_text("could not be handled")
-    expect(page.locator("#kin")).to_contain_text("not in these logs")
+    expect(page.locator("#related")).to_contain_text("not in these logs")
     expect(page.locator("#state .notice.bad").first).to_contain_text("cannot be read")
     page.get_by_role("link", name="Events").click()
     expect(page.locator(".event")).to_contain_text(["rollout.failed", "no event", "no event", "newer", "ancient"])

@@ -95,10 +95,10 @@ class RolloutReader:
         self.size = 0
         self._after: int | None = None
         self._digests: dict[str, Any] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def catch_up(self, monitor: Monitor, entry: RolloutEntry) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._after is None:
                 self._add(await monitor.events(replace(entry, partition=None)))
                 self._after = -1

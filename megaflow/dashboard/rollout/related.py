@@ -16,7 +16,7 @@ class RelatedRollout(NamedTuple):
     """None for one that was pruned."""
 
 
-async def kin(logs: Logs, monitor: Monitor, entry: RolloutEntry, origin: Origin | None) -> list[RelatedRollout]:
+async def related_to(logs: Logs, monitor: Monitor, entry: RolloutEntry, origin: Origin | None) -> list[RelatedRollout]:
     tries = [it for it in monitor.index.tries(entry) if it.id != entry.id]
     found = [RelatedRollout("Earlier try" if it.retry < entry.retry else "Tried again as", it.id, it) for it in tries]
     if origin and origin.rollout.startswith(PREDICTION):
@@ -28,7 +28,7 @@ async def kin(logs: Logs, monitor: Monitor, entry: RolloutEntry, origin: Origin 
         found.insert(0, RelatedRollout(relation, origin.rollout, parent))
 
     for log, origins in await logs.gather(_read_origins):
-        for it in (await log.monitor()).index.offshoots(entry.id) if entry.id in origins else ():
+        for it in (await log.monitor()).index.derived_from(entry.id) if entry.id in origins else ():
             parent_id, _, step = it.group.partition("@")
             if it.run != entry.run or parent_id == entry.id:
                 relation = f"Forked after step {step} as" if parent_id == entry.id else "Regraded as"
@@ -37,6 +37,6 @@ async def kin(logs: Logs, monitor: Monitor, entry: RolloutEntry, origin: Origin 
 
 
 async def _read_origins(monitor: Monitor) -> str:
-    """Kept for each idle log, so that only those with an offshoot of the rollout are opened."""
+    """Kept for each idle log, so that only those with a fork, retry or regrade of the rollout are opened."""
     ((origins,),) = monitor.index.select("SELECT group_concat(origin) FROM rollouts WHERE origin IS NOT NULL")
     return origins or ""

@@ -14,7 +14,7 @@ from megaflow.dashboard.rollout.causes import ADVICE, STOPS, UNKNOWN
 from megaflow.dashboard.rollout.conversation import Cut, ShownText
 from megaflow.dashboard.rollout.diff import diff_of
 from megaflow.dashboard.rollout.reader import RolloutReader, RolloutView, fetch, read
-from megaflow.dashboard.rollout.related import kin
+from megaflow.dashboard.rollout.related import related_to
 from megaflow.dashboard.rollout.timeline_chart import lanes
 from megaflow.domain.rollout.spending import spent_by
 from megaflow.projections.costs import own_cost
@@ -46,7 +46,9 @@ async def rollout(request: web.Request) -> web.Response:
         stop=STOPS.get(entry.stop_reason or ""),
         waiting=_waiting(monitor, entry) if entry.status == "waiting" else None,
         lanes=lanes(_until_now(entry, reading)),
-        kin=await kin(request.app[LOGS], monitor, entry, account.rollout.request.origin if account else None),
+        related=await related_to(
+            request.app[LOGS], monitor, entry, account.rollout.request.origin if account else None
+        ),
         unix_time=unix_time,
         **await _conversation(request, monitor, reading, account) if account else {},
     )

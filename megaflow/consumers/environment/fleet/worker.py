@@ -26,7 +26,7 @@ from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.machines import MAX_AMOUNT, Order
 from megaflow.schemas.sandbox_kinds import BUILT_IN, DOCKER
 from megaflow.schemas.settings import Settings
-from megaflow.schemas.topics import FLEETS, HOSTS, INSTANCES, SLOTS, books_key
+from megaflow.schemas.topics import FLEETS, HOSTS, INSTANCES, SLOTS, fleet_state_key
 
 TICK = 1.0
 GATHERING = 0.25
@@ -61,7 +61,7 @@ class Fleet:
             raise BadInput("a fleet worker needs the settings under [fleet]")
         self.stream, self.blobs, self.roster, self.cloud, self.clock = stream, blobs, roster, cloud, clock
         self.settings, self._host = settings.fleet, settings.host
-        self.books_key = books_key(stream.bus.identity)
+        self.fleet_state_key = fleet_state_key(stream.bus.identity)
         self._kind = DOCKER if self.settings.cloud == "ecs" else BUILT_IN.get(settings.sandbox or "")
         self._planner = self._new_planner()
         self.claims: dict[int, Claim] = {}
@@ -83,7 +83,7 @@ class Fleet:
 
     async def _lead(self, claim: Claim) -> None:
         log.info("leading the fleet")
-        stored = await persist(self.blobs.get, self.books_key)
+        stored = await persist(self.blobs.get, self.fleet_state_key)
         self.state = FleetState.model_validate_json(stored) if stored else FleetState()
         while True:
             try:
@@ -259,7 +259,7 @@ class FleetLeader:
     async def _save(self) -> None:
         """A saved state carries its offset, so that of any leader is a true start for the next."""
         if (offset := self._state.offset) > self._claim.place.offset:
-            await persist(self._fleet.blobs.put, self._fleet.books_key, self._state.model_dump_json().encode())
+            await persist(self._fleet.blobs.put, self._fleet.fleet_state_key, self._state.model_dump_json().encode())
             self._claim.place = Commit(offset)
 
 
