@@ -58,8 +58,8 @@ async def send(settings, *addressed):
 async def everything(settings):
     async with caught_up(settings, timed=True) as monitor:
         index = monitor.index
-        names = index.names()
-        return index.runs(), [list(index.rollouts(run)) for run in names], [index.throughput(run) for run in names]
+        throughput = [minute for run in index.names() for minute in index.throughput(run)]
+        return index.runs(), [list(index.rollouts(run)) for run in index.names()], throughput
 
 
 async def test_a_run_stands_as_its_latest_tries_do_and_costs_what_all_of_them_did(settings):
