@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from megaflow.bus.stream import Stream
 from megaflow.cli import options as o
-from megaflow.infra.apis.server import front, listening
+from megaflow.infra.apis.server import listening, model_app
 from megaflow.producers.cloud_events import add_bridge
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.events import Role
@@ -111,7 +111,7 @@ def _application(listeners: list[Role], workers: Workers, stream: Stream, settin
         assert workers.gateway and settings.gateway_token
         names = list(dict.fromkeys([*filter(None, [settings.model]), *settings.models]))
         sampling = Sampling(**dict(settings.sampling))
-        app = front(workers.gateway, settings.gateway_token.get_secret_value(), sampling, names)
+        app = model_app(workers.gateway, settings.gateway_token.get_secret_value(), sampling, names)
     if "fleet" in listeners and settings.bridge_token:
         add_bridge(app, stream, settings.bridge_token.get_secret_value())
     return app

@@ -43,7 +43,7 @@ class Framing(NamedTuple):
     error: Callable[[Problem], bytes]
 
 
-def front(models: Models, token: str, sampling: Sampling, names: Sequence[str]) -> web.Application:
+def model_app(models: Models, token: str, sampling: Sampling, names: Sequence[str]) -> web.Application:
     app = client_front(models, token, sampling, names)
     app.router.add_post("/v1/calls", _guarded(token, partial(_call, models), calls.write_error))
     return app

@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from megaflow.infra.apis.server import front, listening
+from megaflow.infra.apis.server import listening, model_app
 from megaflow.schemas.errors import BadInput
 from tests.infra.apis.rig import HI, SAMPLING, TOKEN, Scripted, serving
 
@@ -131,4 +131,4 @@ async def test_port_in_use_is_bad_input():
 
 def test_empty_token_is_refused():
     with pytest.raises(BadInput, match="token"):
-        front(Scripted(), "", SAMPLING, [])
+        model_app(Scripted(), "", SAMPLING, [])

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from megaflow.infra.apis.server import front, listening
+from megaflow.infra.apis.server import listening, model_app
 from megaflow.schemas.models import Answer, Reply, Sampling, ToolCall, Usage
 from megaflow.schemas.tokens import Tokens
 from megaflow.schemas.weights import Weights
@@ -72,7 +72,7 @@ class Scripted:
 @asynccontextmanager
 async def serving():
     models = Scripted()
-    async with listening(front(models, TOKEN, SAMPLING, ["policy", "judge"]), "127.0.0.1", 0) as port:
+    async with listening(model_app(models, TOKEN, SAMPLING, ["policy", "judge"]), "127.0.0.1", 0) as port:
         models.url = f"http://127.0.0.1:{port}"
         yield models
 
