@@ -68,12 +68,12 @@ class Verdict(Data):
     """Where it is kept."""
 
 
-def judge(task: Task, trials: Sequence[CheckedRollout]) -> Verdict:
-    oracle, nop = ([it for it in trials if it.agent == agent] for agent in ("oracle", "nop"))
+def judge(task: Task, rollouts: Sequence[CheckedRollout]) -> Verdict:
+    oracle, nop = ([it for it in rollouts if it.agent == agent] for agent in ("oracle", "nop"))
     suite, derived = task.verifier.suite, None
-    if failure := _by_failures(trials):
+    if failure := _by_failures(rollouts):
         word, reason = failure
-    elif suite and task.lacks_lists and oracle and not any(it.cause for it in trials):
+    elif suite and task.lacks_lists and oracle and not any(it.cause for it in rollouts):
         derived = _derive(suite, oracle, nop)
         if derived.fail_to_pass:
             oracle, nop = ([_scored(it, suite, derived) for it in side] for side in (oracle, nop))
@@ -81,7 +81,7 @@ def judge(task: Task, trials: Sequence[CheckedRollout]) -> Verdict:
     else:
         word, reason = _by_rewards(oracle, nop)
 
-    images = {it.image for it in trials if it.image}
+    images = {it.image for it in rollouts if it.image}
     return Verdict(
         task=task.name,
         verdict=word,
@@ -90,23 +90,23 @@ def judge(task: Task, trials: Sequence[CheckedRollout]) -> Verdict:
         nop=[it.reward for it in nop],
         image=images.pop() if len(images) == 1 else None,
         derived=derived,
-        rollouts=[it.rollout for it in trials],
+        rollouts=[it.rollout for it in rollouts],
     )
 
 
-def _by_failures(trials: Sequence[CheckedRollout]) -> tuple[Word, str | None] | None:
+def _by_failures(rollouts: Sequence[CheckedRollout]) -> tuple[Word, str | None] | None:
     """An image that one rollout did get can be had, so the others' failure to get it is ours."""
-    if all(it.cause == Cause.IMAGE_UNAVAILABLE for it in trials):
-        return "unbuildable", trials[0].error
-    ours = [it for it in trials if it.cause not in (None, Cause.VERIFIER_BROKEN)]
+    if all(it.cause == Cause.IMAGE_UNAVAILABLE for it in rollouts):
+        return "unbuildable", rollouts[0].error
+    ours = [it for it in rollouts if it.cause not in (None, Cause.VERIFIER_BROKEN)]
     return ("unchecked", ours[0].error or "cancelled") if ours else None
 
 
 def _by_rewards(oracle: Sequence[CheckedRollout], nop: Sequence[CheckedRollout]) -> tuple[Word, str | None]:
-    for trials in (oracle, nop):
-        if len({it.reward for it in trials}) > 1:
-            rewards = ", ".join("no reward" if it.reward is None else f"{it.reward:g}" for it in trials)
-            return "flaky", f"{trials[0].agent} gets {rewards}"
+    for rollouts in (oracle, nop):
+        if len({it.reward for it in rollouts}) > 1:
+            rewards = ", ".join("no reward" if it.reward is None else f"{it.reward:g}" for it in rollouts)
+            return "flaky", f"{rollouts[0].agent} gets {rewards}"
 
     idle = nop[0].reward
     is_solved = bool(oracle) and (oracle[0].reward or 0) >= 1
@@ -122,7 +122,7 @@ def _by_rewards(oracle: Sequence[CheckedRollout], nop: Sequence[CheckedRollout])
 def _derive(suite: Suite, oracle: Sequence[CheckedRollout], nop: Sequence[CheckedRollout]) -> Derived:
     """A test that is not in a log has failed there, as those of a module that cannot be imported have."""
     fixed, kept, flaky = [], [], []
-    for test in sorted({test for trial in (*oracle, *nop) for test in trial.tests}):
+    for test in sorted({test for rollout in (*oracle, *nop) for test in rollout.tests}):
         after, before = _statuses(test, oracle), _statuses(test, nop)
         if len(after) > 1 or len(before) > 1:
             flaky.append(test)
@@ -134,16 +134,16 @@ def _derive(suite: Suite, oracle: Sequence[CheckedRollout], nop: Sequence[Checke
     return Derived(fail_to_pass=suite.fail_to_pass or fixed, pass_to_pass=kept, flaky=flaky)
 
 
-def _scored(trial: CheckedRollout, suite: Suite, lists: Derived) -> CheckedRollout:
+def _scored(rollout: CheckedRollout, suite: Suite, lists: Derived) -> CheckedRollout:
     """As it would be graded with these lists."""
-    is_fixed = all(trial.tests.get(test) in suite.fixed for test in lists.fail_to_pass)
-    return trial._replace(
-        reward=float(is_fixed and all(trial.tests.get(it) in suite.kept for it in lists.pass_to_pass))
+    is_fixed = all(rollout.tests.get(test) in suite.fixed for test in lists.fail_to_pass)
+    return rollout._replace(
+        reward=float(is_fixed and all(rollout.tests.get(it) in suite.kept for it in lists.pass_to_pass))
     )
 
 
-def _statuses(test: str, trials: Sequence[CheckedRollout]) -> set[str]:
-    return {trial.tests.get(test, "failed").replace("error", "failed") for trial in trials}
+def _statuses(test: str, rollouts: Sequence[CheckedRollout]) -> set[str]:
+    return {rollout.tests.get(test, "failed").replace("error", "failed") for rollout in rollouts}
 
 
 def _why_none(

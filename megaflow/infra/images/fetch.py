@@ -160,26 +160,26 @@ class Fetch:
         if not image or (then := base_images.recorded(image.config)) is None:
             return None
         for base in then:
-            await self._get_base(base, is_needed=False)
+            await self._refresh_base(base)
         now = await self._host.api.call(partial(base_images.contents, names=list(then)))
         return image if now.items() <= then.items() else None
 
-    async def _get_base(self, name: str, *, is_needed: bool = True) -> None:
-        """Pull it if the engine lacks it, and now and then again. A tag that the user has set is left as it is."""
-        host, now = self._host, time.monotonic()
-        is_due = host.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now
-        if not (is_due or is_needed):
-            return
-        found = await host.api.call(partial(host.cache.holder, name=name))
-        if is_due:
-            host.base_checks[name] = now
-        if found is None and is_needed:
+    async def _get_base(self, name: str) -> None:
+        await self._refresh_base(name)
+        if not await self._host.api.call(partial(self._host.cache.holder, name=name)):
             await self._pull(name)
-        elif is_due and found != "user" and "@" not in name and (found or host.build_repository):
-            try:
-                await self._pull(name, tries=1)
-            except ImageUnavailable as error:
-                log.warning("a base image could not be checked for changes", cause=str(error))
+
+    async def _refresh_base(self, name: str) -> None:
+        """Now and then, pull it again. A tag that the user has set is left as it is."""
+        host, now = self._host, time.monotonic()
+        if host.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now and "@" not in name:
+            host.base_checks[name] = now
+            found = await host.api.call(partial(host.cache.holder, name=name))
+            if found == "megaflow" or (not found and host.build_repository):
+                try:
+                    await self._pull(name, tries=1)
+                except ImageUnavailable as error:
+                    log.warning("a base image could not be checked for changes", cause=str(error))
 
     async def _share(self, image: LocalImage, shared: str) -> None:
         repository, tag = shared.rsplit(":", 1)

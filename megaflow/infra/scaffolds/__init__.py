@@ -87,6 +87,6 @@ def crashed(outcome: Outcome) -> Exit:
 
 def scaffold(agent: str, program: Program | None) -> Scaffold | None:
     """None for an agent that is no program."""
-    place = "megaflow.infra.scaffolds.command:Command" if program and program.command else NAMES.get(agent)
+    place = "megaflow.infra.scaffolds.command:OwnCommand" if program and program.command else NAMES.get(agent)
     found: Scaffold | None = resolve_name(place)() if place else None
     return found

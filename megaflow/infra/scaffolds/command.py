@@ -7,7 +7,7 @@ from megaflow.schemas.actions import Outcome
 from megaflow.schemas.programs import Exit
 
 
-class Command:
+class OwnCommand:
     kit = None
     memory_mb = 0
     exit_code = None

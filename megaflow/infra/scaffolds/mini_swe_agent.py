@@ -39,7 +39,7 @@ class MiniSweAgent:
             "run": {"task": assignment.instruction},
             "agent": {"agent_class": "default"},
             "environment": {
-                "environment_class": "__main__.Local" if place == "local" else "__main__.Container",
+                "environment_class": "__main__.Local" if place == "local" else "__main__.InContainer",
                 "cwd": assignment.repository or assignment.workdir,
             },
             "model": {"model_name": model_name(assignment.model), "model_kwargs": client},

@@ -30,9 +30,9 @@ class Checks:
     """Further runs of a suite. The reference solution goes in only once the patch's code has run for the last time."""
 
     def __init__(
-        self, tree: WorkingTree, trials: SuiteRuns, suite: Suite, reference: Solution | None, pack: Pack
+        self, tree: WorkingTree, runs: SuiteRuns, suite: Suite, reference: Solution | None, pack: Pack
     ) -> None:
-        self._tree, self._trials, self._suite, self._reference, self._pack = tree, trials, suite, reference, pack
+        self._tree, self._runs, self._suite, self._reference, self._pack = tree, runs, suite, reference, pack
         self._has_reference: bool | None = None
 
     async def confirm_pass(self, statuses: Statuses) -> tuple[bool, list[str]]:
@@ -65,11 +65,11 @@ class Checks:
 
     async def _forged(self) -> list[str] | None:
         """The tests that show as passed though they cannot have. None if no test could be made to fail."""
-        tests = await self._trials.kept_tests()
+        tests = await self._runs.kept_tests()
         canaries = await asyncio.to_thread(Canaries, self._suite, tests)
         if canaries.files:
             survivors = canaries.survivors(await self._run(canaries.files))
-            return survivors if await self._trials.were_canaries_in_place() else None
+            return survivors if await self._runs.were_canaries_in_place() else None
         if not (tests and self._reference):
             return None
 
@@ -90,5 +90,5 @@ class Checks:
         return await self._run(canaries) if self._has_reference else None
 
     async def _run(self, canaries: Mapping[str, bytes]) -> Statuses:
-        trial = await self._trials.run_again(canaries)
-        return await asyncio.to_thread(verdicts.read_strictly, self._suite, trial.text)
+        run = await self._runs.run_again(canaries)
+        return await asyncio.to_thread(verdicts.read_strictly, self._suite, run.text)

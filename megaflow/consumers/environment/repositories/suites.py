@@ -62,36 +62,36 @@ async def _apply(tree: WorkingTree, command: e.Grade, patch: Content) -> list[st
 async def _run_suite(tree: WorkingTree, command: e.Grade, suite: Suite, pack: Pack) -> tuple[e.VerifierFinished, bytes]:
     if files := command.verifier.files:
         await tree.sandbox.upload(await pack(files), "/tests")
-    trials, is_hardened = SuiteRuns(tree, command.verifier, suite), command.grading == "hardened"
+    runs, is_hardened = SuiteRuns(tree, command.verifier, suite), command.grading == "hardened"
     is_checked = is_hardened and not command.is_control
-    checks = Checks(tree, trials, suite, command.solution, pack)
+    checks = Checks(tree, runs, suite, command.solution, pack)
     unreachable = await tree.sandbox.count_unreachable()
-    trial = await (trials.run_keeping_tests() if is_checked else trials.run())
-    finished = partial(e.VerifierFinished, sandbox=command.sandbox, stage=command.stage, outcome=trial.outcome)
-    statuses = await asyncio.to_thread(verdicts.read_officially, suite, trial.text, is_exact=not is_hardened)
+    run = await (runs.run_keeping_tests() if is_checked else runs.run())
+    finished = partial(e.VerifierFinished, sandbox=command.sandbox, stage=command.stage, outcome=run.outcome)
+    statuses = await asyncio.to_thread(verdicts.read_officially, suite, run.text, is_exact=not is_hardened)
     unmet = verdicts.unmet(suite, statuses)
-    if unmet and command.may_want_network and await checks.lacked_network(trial.text, statuses, unmet):
-        return finished(reward=None, problem="the tests need the network", wants_network=True), trial.log
-    if problem := _problem(trial, command, suite, statuses):
-        return finished(reward=None, problem=problem), trial.log
+    if unmet and command.may_want_network and await checks.lacked_network(run.text, statuses, unmet):
+        return finished(reward=None, problem="the tests need the network", wants_network=True), run.log
+    if problem := _problem(run, command, suite, statuses):
+        return finished(reward=None, problem=problem), run.log
     if unmet and (problem := await lack_of_network(tree.sandbox, unreachable)):
-        return finished(reward=None, problem=problem, withheld=0, tests=verdicts.not_passed(suite, statuses)), trial.log
+        return finished(reward=None, problem=problem, withheld=0, tests=verdicts.not_passed(suite, statuses)), run.log
     if suite.fail_to_pass is None:
-        return finished(reward=0, tests=statuses), trial.log
+        return finished(reward=0, tests=statuses), run.log
 
     has_earned, notes = not unmet, [verdicts.shortfall(unmet, statuses)] if unmet else []
     if has_earned and is_checked:
-        statuses = await asyncio.to_thread(verdicts.read_strictly, suite, trial.text)
+        statuses = await asyncio.to_thread(verdicts.read_strictly, suite, run.text)
         has_earned, notes = await checks.confirm_pass(statuses)
-    return finished(reward=float(has_earned), tests=verdicts.not_passed(suite, statuses), notes=notes), trial.log
+    return finished(reward=float(has_earned), tests=verdicts.not_passed(suite, statuses), notes=notes), run.log
 
 
-def _problem(trial: SuiteRun, command: e.Grade, suite: Suite, statuses: Statuses) -> str | None:
+def _problem(run: SuiteRun, command: e.Grade, suite: Suite, statuses: Statuses) -> str | None:
     """Why the run gives no verdict. Whose fault that is shows in another run, with the reference solution."""
-    if trial.outcome.timed_out:
+    if run.outcome.timed_out:
         return f"the tests timed out after {command.verifier.timeout:g} s"
-    if not trial.is_whole:
+    if not run.is_whole:
         return f"the test log is over the limit of {MAX_LOG_BYTES >> 20} MiB"
     if suite.fail_to_pass is not None and not verdicts.has_results(suite, statuses, command.repository):
-        return f"the test log has no results for the task's tests, and ends: {trial.text[-300:].strip()}"
+        return f"the test log has no results for the task's tests, and ends: {run.text[-300:].strip()}"
     return None

@@ -33,7 +33,7 @@ class Local(LocalEnvironment):
             return super().execute(*arguments, **options)
 
 
-class Container(DockerEnvironment):
+class InContainer(DockerEnvironment):
     """What its Docker environment does, from within the container."""
 
     def __init__(self, **config):

@@ -32,7 +32,7 @@ class PatientShell(pexpect.spawn):
         return super().expect(pattern, 30 if timeout in (0.1, 1) else timeout, **options)
 
 
-class Environment(SWEEnv):
+class SandboxEnv(SWEEnv):
     def _init_deployment(self):
         if not os.access("/root", os.W_OK):
             sys.exit("SWE-agent keeps its tools in /root, where this task's user cannot write")
@@ -75,7 +75,7 @@ class Witness:
 def main():
     pexpect.spawn = PatientShell
     config = BasicCLI(RunSingleConfig).get_config()
-    agent, environment = get_agent_from_config(config.agent), Environment.from_config(config.env)
+    agent, environment = get_agent_from_config(config.agent), SandboxEnv.from_config(config.env)
     witness = agent.model.query = Witness(agent.model.query)
     agent.save_trajectory = lambda: None  # It would write every prompt so far after each step.
 
