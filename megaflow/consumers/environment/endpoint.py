@@ -13,7 +13,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from megaflow.infra.apis.server import client_front
+from megaflow.infra.apis.server import client_app
 from megaflow.infra.engines import ModelError
 from megaflow.schemas.models import Answer, Call, Reply, Sampling
 from megaflow.schemas.rollouts import Cause
@@ -94,7 +94,7 @@ class SandboxEndpoint:
 @asynccontextmanager
 async def serving(sockets: Path) -> AsyncIterator[SandboxEndpoint]:
     endpoint = SandboxEndpoint(sockets / secrets.token_hex(4))
-    app = client_front(endpoint, endpoint.key, Sampling(), [])
+    app = client_app(endpoint, endpoint.key, Sampling(), [])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
     await runner.setup()
     try:

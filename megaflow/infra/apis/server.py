@@ -44,12 +44,12 @@ class Framing(NamedTuple):
 
 
 def model_app(models: Models, token: str, sampling: Sampling, names: Sequence[str]) -> web.Application:
-    app = client_front(models, token, sampling, names)
+    app = client_app(models, token, sampling, names)
     app.router.add_post("/v1/calls", _guarded(token, partial(_call, models), calls.write_error))
     return app
 
 
-def client_front(models: Models, token: str, sampling: Sampling, names: Sequence[str]) -> web.Application:
+def client_app(models: Models, token: str, sampling: Sampling, names: Sequence[str]) -> web.Application:
     if not token:
         raise BadInput("the gateway needs a token")
     guarded = partial(_guarded, token)

@@ -1,4 +1,4 @@
-"""What the front lets in, and what it does with clients that misbehave."""
+"""What the server lets in, and what it does with clients that misbehave."""
 
 import asyncio
 import json

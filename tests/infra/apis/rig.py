@@ -1,4 +1,4 @@
-"""A real front over a scripted model."""
+"""A real server over a scripted model."""
 
 import asyncio
 from contextlib import asynccontextmanager
