@@ -6,9 +6,10 @@ import socket
 from contextlib import aclosing
 
 import pytest
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaClient, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.consumer.group_coordinator import GroupCoordinator
 
 from megaflow.bus import Commit, Message, Record, Topic
 from megaflow.bus.kafka import KafkaBus
@@ -199,6 +200,34 @@ async def test_a_reader_reaches_the_end_of_transactions_and_skips_the_aborted(ka
             await end()
     async with aclosing(bus.follow("line", 0, 0)) as batches:
         assert [record.value for record in await read_until(batches, 3) if record.value] == [b"kept"]
+
+
+async def test_a_commit_waits_for_the_next_join_when_a_rebalance_ends_as_the_member_leaves(bus, prefix, monkeypatch):
+    close, rejoining = GroupCoordinator.close, asyncio.Event()
+
+    def fail(_):
+        raise errors.UnknownError
+
+    async def close_after_a_rebalance(coordinator):
+        monkeypatch.undo()
+        member.on_partitions_assigned([TopicPartition(f"{prefix}line", 0)])
+        await close(coordinator)
+        monkeypatch.setattr(AIOKafkaClient, "bootstrap", announce_bootstrap)
+
+    async def announce_bootstrap(client):
+        monkeypatch.undo()
+        rejoining.set()
+        await client.bootstrap()
+
+    async with bus.join("crew", "line") as member:
+        await anext(member.assignments())
+        monkeypatch.setattr(GroupCoordinator, "check_errors", fail)
+        monkeypatch.setattr(GroupCoordinator, "close", close_after_a_rebalance)
+        await rejoining.wait()
+
+        await member.commit({0: Commit(1)})
+
+    assert await bus.committed("crew", "line") == {0: Commit(1)}
 
 
 @pytest.mark.kafka

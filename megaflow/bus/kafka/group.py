@@ -134,3 +134,4 @@ class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
                 leaving = asyncio.gather(self._coordinator.close(), return_exceptions=True)
             await asyncio.wait([leaving], timeout=LEAVE_SECONDS)
         await self._tasks.abandon(client.close)
+        self._settled.clear()  # The coordinator may have finished a rebalance while it was closing.
