@@ -262,6 +262,22 @@ channels:
         bindings:
           kafka:
             key: {type: string, description: The subject.}
+      checkpoint.stored:
+        summary: What the sandbox held after each of these units is in the blob store. Only the first can have changed it.
+        tags:
+        - {$ref: '#/components/tags/stable'}
+        payload: {$ref: ./events.schema.json#/definitions/checkpoint.stored}
+        bindings:
+          kafka:
+            key: {type: string, description: The subject.}
+      checkpoint.skipped:
+        summary: These units have no checkpoint. A rebuild replays them, unless a later one has.
+        tags:
+        - {$ref: '#/components/tags/stable'}
+        payload: {$ref: ./events.schema.json#/definitions/checkpoint.skipped}
+        bindings:
+          kafka:
+            key: {type: string, description: The subject.}
       rollout.graded:
         summary: An ending with a reward. Of a rollout's endings, the first counts.
         tags:

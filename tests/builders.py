@@ -2,6 +2,7 @@
 
 from megaflow.schemas import events as e
 from megaflow.schemas.actions import Outcome
+from megaflow.schemas.checkpoints import Checkpoint
 from megaflow.schemas.envelope import Event
 from megaflow.schemas.models import Reply, ToolCall
 from megaflow.schemas.tasks import Task
@@ -43,6 +44,10 @@ def event(data, subject="subject"):
 
 def outcome(output="", exit_code=0, seconds=0.1):
     return Outcome(output=output, exit_code=exit_code, seconds=seconds)
+
+
+def checkpoint(name, **fields):
+    return Checkpoint(base=name, layers=[f"runs/run/checkpoints/rollout/{name}.tar.gz"], **fields)
 
 
 def reply(*commands, **fields):

@@ -5,13 +5,15 @@ from typing import Annotated, Any
 from typer import Option
 
 from megaflow.cli import options as o
-from megaflow.cli.lookup import find_rollout
+from megaflow.cli.lookup import find_rollout, inherit_checkpoints
 from megaflow.cli.run import run_batch
 from megaflow.client.batches import RequestBatch, check_size, new_name
-from megaflow.producers.forks import forks
+from megaflow.producers.forks import forks, with_own_checkpoints
+from megaflow.producers.submitter import copying
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.rollouts import Recipe
 from megaflow.schemas.settings import Settings
+from megaflow.wiring.deployment import open_blobs
 
 Samples = Annotated[int | None, Option("--samples", "-n", metavar="N", help="Ways to go on. Default: 1.")]
 
@@ -37,5 +39,11 @@ async def fork(
 
     check_size(settings.samples)
     run = new_name("fork") if name is None else name
+    await inherit_checkpoints(settings, parent, step)
     requests = forks(parent, step, settings.samples, run, changes)
-    return await run_batch(RequestBatch(run, requests, is_new=name is None), settings, retry_failed, as_json)
+    assert requests[0].origin
+    origin, sources = with_own_checkpoints(requests[0].origin, run)
+    requests = [request.model_copy(update={"origin": origin}) for request in requests]
+    async with open_blobs(settings) as blobs:
+        archives = {parent.request.task.name: {copy: copying(blobs, key) for copy, key in sources.items()}}
+        return await run_batch(RequestBatch(run, requests, name is None, archives), settings, retry_failed, as_json)

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from megaflow.domain.rollout.checkpoints import adopt_history
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.producers.run_names import beginning
 from megaflow.projections.index import SHORTEST_PREFIX, near, nearest
@@ -67,6 +69,16 @@ async def find_rollout(settings: Settings, name: str) -> tuple[Found, RolloutSta
     rollout = found.rollout or name
     async with open_monitor(settings, found.log) as monitor:
         return found, await state_of(monitor.stream, rollout, await where_to_start(monitor, found.run, [rollout]))
+
+
+async def inherit_checkpoints(settings: Settings, rollout: RolloutState, step: int) -> None:
+    """For this step and later ones. Those of the steps that it took over are in its origin's events, until pruned."""
+    origin = rollout.request.origin
+    if origin and step <= len(origin.steps):
+        with suppress(BadInput):
+            if earlier := (await find_rollout(settings, origin.rollout))[1]:
+                await inherit_checkpoints(settings, earlier, step)
+                adopt_history(rollout, earlier)
 
 
 async def pruned(settings: Settings, runs: set[str]) -> set[str]:

@@ -11,6 +11,7 @@ from megaflow.cli import options as o
 from megaflow.cli.lookup import find_rollout
 from megaflow.cli.money import describe_spending
 from megaflow.cli.terminal import one_line, say, say_json, tell
+from megaflow.domain.rollout.state import Rebuild
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.schemas.rollouts import PREDICTION, Spent
 from megaflow.schemas.settings import Settings
@@ -65,6 +66,10 @@ def render(trajectory: Trajectory) -> Iterator[str]:
     for incident in facts["incidents"]:
         what = incident.get("detail") or f"step {incident.get('step')} gave another outcome"
         yield one_line(f"== {incident['kind'].replace('_', ' ')} at {incident['time']}: {what}")
+    for skipped in facts.get("skipped_checkpoints", ()):
+        yield one_line(f"== step {skipped['step']} cannot be restored: {skipped['reason']}")
+    for rebuild in facts.get("rebuilds", ()):
+        yield one_line(f"== sandbox {rebuild['sandbox']} at {rebuild['time']}: {Rebuild(**rebuild).summary}")
     if cost := describe_spending([Spent(**facts["spent"])], facts["run"]):
         yield f"== {cost}"
 

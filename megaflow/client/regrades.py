@@ -1,18 +1,16 @@
 """The requests of a run that grades stored work again: another run's, or the patches of a predictions file."""
 
-import asyncio
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
-from megaflow.bus.backoff import persist
 from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.spool import Content
-from megaflow.producers.forks import is_regradable, stopped
+from megaflow.producers.forks import is_regradable, stopped, with_own_checkpoints
+from megaflow.producers.submitter import copying
 from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, as_bad_input
@@ -30,14 +28,14 @@ class Regrade:
 
     def __init__(self, run: str, blobs: Blobs, grading: Grading | None, sandbox: SandboxKind | None) -> None:
         self.requests: list[e.RolloutRequested] = []
-        self.archives: dict[str, dict[str, Callable[[], Content]]] = defaultdict(dict)
+        self.archives: dict[str, dict[str, Callable[[], Content | None]]] = defaultdict(dict)
         self.before: dict[str, float | None] = {}
         """The reward of each rollout that is graded again."""
         self.images: dict[str, str | None] = {}
         """The image that each of them ran in."""
         self.left_out: dict[str, list[str]] = defaultdict(list)
         """Names, by what they are."""
-        self._blobs, self._loop = blobs, asyncio.get_running_loop()
+        self._blobs = blobs
         self._fields: dict[str, Any] = {"run": run, "sandbox": sandbox} | ({"grading": grading} if grading else {})
 
     def add_rollout(self, parent: RolloutState, tasks: Mapping[str, Loaded] | None) -> None:
@@ -54,7 +52,8 @@ class Regrade:
             request = self._request(
                 loaded, parent.request.model_dump(include={*Recipe.model_fields, "group", "sample"})
             )
-            origin = stopped(parent, loaded.task)
+            origin, sources = with_own_checkpoints(stopped(parent, loaded.task, request.grading), request.run)
+            self.archives[task.name] |= {copy: copying(self._blobs, key) for copy, key in sources.items()}
             work = origin.work and self._copy(request, origin.work)
             self._add(request, origin.model_copy(update={"work": work}))
             self.images[parent.id] = parent.opened.image if parent.opened else None
@@ -96,7 +95,7 @@ class Regrade:
 
     def _copy(self, request: e.RolloutRequested, work: Work) -> Work:
         copies = {
-            part: self._keep(request, stored.key.rpartition("/")[2], partial(self._fetch, stored.key))
+            part: self._keep(request, stored.key.rpartition("/")[2], self._copying_work(stored.key))
             for part, stored in (("patch", work.patch), ("artifacts", work.artifacts))
             if stored
         }
@@ -107,9 +106,12 @@ class Regrade:
         self.archives[request.task.name][key] = make
         return Stored(key=key, location=self._blobs.locate(key))
 
-    def _fetch(self, key: str) -> Content:
-        """Archives are made in a thread, and one at a time."""
-        data = asyncio.run_coroutine_threadsafe(persist(self._blobs.open, key), self._loop).result()
-        if data is None:
-            raise BadInput(f"{self._blobs.locate(key)} is missing, so that work cannot be graded again")
-        return data
+    def _copying_work(self, key: str) -> Callable[[], Content]:
+        copy = copying(self._blobs, key)
+
+        def make() -> Content:
+            if (data := copy()) is None:
+                raise BadInput(f"{self._blobs.locate(key)} is missing, so that work cannot be graded again")
+            return data
+
+        return make

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megaflow.domain.rollout.checkpoints import points_up_to, units_in
 from megaflow.domain.rollout.fold import stop_reason
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, as_bad_input
-from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, StopReason
+from megaflow.schemas.repositories import Grading
+from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, RestorePoint, StopReason, digest
 from megaflow.schemas.tasks import Task
+from megaflow.schemas.topics import checkpoint_folder
 
 START_OVER = frozenset({Cause.REPLAY_DIVERGED, Cause.DEAD_LETTER, Cause.SANDBOX_UNUSABLE})
 """Causes after which a rollout's steps cannot be trusted, or could not be replayed."""
@@ -28,7 +31,7 @@ def forks(
     fields = parent.request.model_dump(exclude={"origin", "sample", "retry", "sandbox"})
     fields |= {**changes, "sampling": fields["sampling"] | changes.get("sampling", {})}
     fields |= {"run": run, "group": f"{parent.id}@{step}"}
-    origin = Origin(rollout=parent.id, steps=_past(parent)[:step], forked=step)
+    origin = _origin(parent, _past(parent)[:step], forked=step)
     with as_bad_input():
         first = e.RolloutRequested(**fields, origin=origin)
     if first.max_steps <= step and first.model:
@@ -41,13 +44,16 @@ def retry(request: e.RolloutRequested, failed: RolloutState | None) -> e.Rollout
     origin, ending = request.origin, failed.ending if failed else None
     if origin and origin.stop_reason:
         return e.RolloutRequested(**dict(request) | {"retry": request.retry + 1})
-    forked = origin.forked if origin else 0
+    origin = origin or Origin(rollout=request.rollout_id, steps=[])
+    kept = origin.steps[: origin.forked]
+    points = [point for point in origin.checkpoints if point.units <= units_in(kept)]
+    onwards = Origin(rollout=request.rollout_id, steps=kept, forked=origin.forked, checkpoints=points)
     if failed and isinstance(ending, e.RolloutFailed) and ending.cause not in START_OVER:
-        steps = _past(failed)
-    else:
-        steps = origin.steps[:forked] if origin else []
-    origin = Origin(rollout=request.rollout_id, steps=steps, forked=forked)
-    return e.RolloutRequested(**dict(request) | {"retry": request.retry + 1, "origin": origin})
+        onwards = _origin(failed, _past(failed), forked=origin.forked)
+        # A new attempt goes back to the fork's own. A replay that was to show whether it wrecked its sandbox is due.
+        points += [point for point in onwards.checkpoints if point.units > units_in(kept)]
+        onwards = onwards.model_copy(update={"checkpoints": [] if failed.recovery.wrecked else points})
+    return e.RolloutRequested(**dict(request) | {"retry": request.retry + 1, "origin": onwards})
 
 
 def regraded(request: Request) -> str | None:
@@ -62,7 +68,7 @@ def is_regradable(rollout: RolloutState) -> bool:
     return isinstance(rollout.ending, e.RolloutGraded)
 
 
-def stopped(parent: RolloutState, task: Task) -> Origin:
+def stopped(parent: RolloutState, task: Task, grading: Grading | None = None) -> Origin:
     """Where a regrade starts. Its steps are copies, which nobody trains on, so token ids stay behind."""
     before, earlier = parent.request.task, parent.request.origin
     takes_the_same = before.repository if task.repository else before.artifacts == task.artifacts
@@ -73,15 +79,43 @@ def stopped(parent: RolloutState, task: Task) -> Origin:
         step.model_copy(update={"reply": step.reply and step.reply.model_copy(update={"tokens": None})})
         for step in _past(parent)
     ]
-    return Origin(
-        rollout=parent.id,
-        steps=steps,
+    is_set_up_alike = (before.environment, before.repository) == (task.environment, task.repository) and (
+        not task.repository or grading in (None, parent.request.grading)
+    )
+    origin = _origin(
+        parent,
+        steps,
         forked=len(steps),
         stop_reason=reason,
         submitted=parent.has_submitted(reason),
         work=work,
         is_forfeit=is_wreck or bool(earlier and earlier.stop_reason and earlier.is_forfeit),
     )
+    if origin.is_forfeit or (work and task.grader):  # The agent's sandbox is not needed.
+        return origin.model_copy(update={"checkpoints": []})
+    if origin.checkpoints and not is_set_up_alike:
+        reason = "the task's environment has changed since its checkpoints were taken"
+        return origin.model_copy(update={"checkpoints": [], "replay_reason": reason})
+    return origin
+
+
+def with_own_checkpoints(origin: Origin, run: str) -> tuple[Origin, dict[str, str]]:
+    """With layers in the new run's folder, so that pruning the old run takes nothing. Also each copy's source."""
+    folder = checkpoint_folder(run, origin.rollout)
+    copies = {key: f"{folder}/{digest(key)}.tar.gz" for point in origin.checkpoints for key in point.checkpoint.layers}
+    points = [
+        RestorePoint(
+            units=point.units,
+            checkpoint=point.checkpoint.model_copy(update={"layers": [copies[it] for it in point.checkpoint.layers]}),
+        )
+        for point in origin.checkpoints
+    ]
+    return origin.model_copy(update={"checkpoints": points}), {copy: key for key, copy in copies.items()}
+
+
+def _origin(parent: RolloutState, steps: list[PastStep], **fields: Any) -> Origin:
+    points, reason = points_up_to(parent, units_in(steps))
+    return Origin(rollout=parent.id, steps=steps, checkpoints=points, replay_reason=reason, **fields)
 
 
 def _past(rollout: RolloutState) -> list[PastStep]:

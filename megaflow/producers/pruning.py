@@ -96,6 +96,7 @@ async def delete_blobs_of_log(deployment: Deployment, found: Survey) -> None:
 async def retire(blobs: Blobs, run: str, with_results: bool) -> None:
     """The name stays taken: it would give the same rollout ids, which old records and readers may still hold."""
     await persist(blobs.put, topics.owner_key(run), topics.PRUNED)
+    await _delete_folder(blobs, topics.checkpoint_folder(run, "any").rpartition("/")[0])  # Only events name them.
     places = (topics.result_key, topics.trajectory_key, topics.work_folder, topics.client_key)
     keys = [place(run, "any") for place in places]
     for key in keys if with_results else ():

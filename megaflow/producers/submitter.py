@@ -8,6 +8,7 @@ from itertools import islice
 from megaflow.bus import Record
 from megaflow.bus.backoff import persist
 from megaflow.bus.stream import Stream
+from megaflow.infra.blobs import Blobs
 from megaflow.infra.spool import Content
 from megaflow.producers.forks import retry
 from megaflow.producers.run_names import beginning, claim_name
@@ -18,8 +19,14 @@ from megaflow.wiring.deployment import Deployment
 
 SEND_BATCH = 200
 
-Archives = Mapping[str, Callable[[], Content]]
-"""By key, the blobs that a request needs and how to make them."""
+Archives = Mapping[str, Callable[[], Content | None]]
+"""By key, the blobs that a request needs and how to make them. One that it can do without may give None."""
+
+
+def copying(blobs: Blobs, key: str) -> Callable[[], Content | None]:
+    """How to make a copy of a blob. Archives are made in a thread, and one at a time."""
+    loop = asyncio.get_running_loop()
+    return lambda: asyncio.run_coroutine_threadsafe(persist(blobs.open, key), loop).result()
 
 
 class Submitter:
@@ -54,7 +61,8 @@ class Submitter:
     async def store(self, archives: Archives) -> None:
         """Call it before sending a request that names them."""
         for key, make in archives.items():
-            await persist(self.deployment.blobs.put, key, await asyncio.to_thread(make))
+            if (data := await asyncio.to_thread(make)) is not None:
+                await persist(self.deployment.blobs.put, key, data)
 
     async def send(self, requests: Iterable[e.RolloutRequested]) -> None:
         await send_requests(self._stream, self.queue, requests, self._record_sent)

@@ -34,6 +34,7 @@ CHANNELS = {
             *(e.RolloutAdmitted, e.EnvPlaced, e.EnvReady, e.EnvLost),
             *(e.ModelRequested, e.ModelResponded, e.ModelFailed, e.ActionRequested, e.ActionExecuted),
             *(e.ProgramExited, e.StageStarted, e.WorkCollected, e.VerifierFinished),
+            *(e.CheckpointStored, e.CheckpointSkipped),
             *(e.RolloutGraded, e.RolloutFailed, e.RolloutCancelled, e.RolloutClosed),
         ),
     ),

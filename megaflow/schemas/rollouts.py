@@ -11,6 +11,7 @@ from pydantic import Field
 
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.base import Data, Name, SandboxKind, Seconds
+from megaflow.schemas.checkpoints import Checkpoint
 from megaflow.schemas.files import Files, Stored
 from megaflow.schemas.machines import Mode
 from megaflow.schemas.models import Reply, Sampling
@@ -58,6 +59,7 @@ class Cause(StrEnum):
     IMAGE_UNAVAILABLE = "image_unavailable"
     SANDBOX_LOST = "sandbox_lost"
     SANDBOX_UNUSABLE = "sandbox_unusable"
+    RESTORE_FAILED = "restore_failed"
     REPLAY_DIVERGED = "replay_diverged"
     VERIFIER_BROKEN = "verifier_broken"
     WORK_TOO_LARGE = "work_too_large"
@@ -137,8 +139,14 @@ PREDICTION = "prediction-"
 """With the hash of its patch, this stands for the rollout that a prediction came from."""
 
 
+class RestorePoint(Data):
+    units: int = Field(ge=1)
+    """How many units of work (actions, a program's runs between two calls, changes of stage) the checkpoint holds."""
+    checkpoint: Checkpoint
+
+
 class Origin(Data):
-    """The steps of another rollout that this one starts from. Their actions are replayed, and no model is asked."""
+    """The steps of another rollout that this one starts from. No model is asked for them."""
 
     rollout: str
     steps: list[PastStep]
@@ -151,6 +159,10 @@ class Origin(Data):
     """With this, a task that is graded in a fresh sandbox needs no replay."""
     is_forfeit: bool = False
     """The agent left nothing that can be graded, so it gets 0 with no sandbox."""
+    checkpoints: list[RestorePoint] = []
+    """Oldest first. The actions after the one that is restored are replayed."""
+    replay_reason: str | None = None
+    """Why the last of the steps has no checkpoint, if that is known."""
 
 
 class Identity(Data):

@@ -68,3 +68,8 @@ def client_key(run: str, name: str) -> str:
 def work_folder(run: str, rollout: str) -> str:
     """Holds a rollout's patch, artifacts and test log, each named by its hash."""
     return f"runs/{run}/work/{rollout}"
+
+
+def checkpoint_folder(run: str, rollout: str) -> str:
+    """Holds the layers of a rollout's checkpoints."""
+    return f"runs/{run}/checkpoints/{rollout}"

@@ -1,6 +1,7 @@
 import pytest
 
 from megaflow.client.regrades import Regrade
+from megaflow.domain.rollout.checkpoints import adopt_history
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.producers.forks import forks, is_regradable, retry, stopped
 from megaflow.schemas import events as e
@@ -133,3 +134,57 @@ def test_a_regrade_whose_replay_keeps_differing_fails_and_asks_no_model():
         story.executed(exit_code=1)
 
     assert story.ending.cause == Cause.REPLAY_DIVERGED
+
+
+def checkpointed(**request):
+    story = Story(**request).opened_with_checkpoints().stepped("one").saved("a").stepped("ls").saved()
+    return story.stepped("fill").skipped("too large").stepped("four").saved("d")
+
+
+@pytest.mark.parametrize(
+    ("step", "restored"), [(0, (None, [])), (1, ("a", [])), (2, ("a", [])), (3, ("a", ["fill"])), (4, ("d", []))]
+)
+def test_a_fork_restores_the_last_checkpoint_within_its_steps(step, restored):
+    story = going_on(forks(checkpointed().rollout, step, 1, "fork", {})[0])
+
+    assert story.restored() == restored
+    assert [it.reason for it in story.rollout.recovery.rebuilds if it.replayed] == ["too large"] * (step == 3)
+
+
+def test_a_fork_of_a_fork_finds_the_checkpoints_of_the_steps_that_both_took_over():
+    first = checkpointed().rollout
+    second = going_on(forks(first, 4, 1, "fork", {})[0]).rollout
+
+    adopt_history(second, first)
+
+    assert going_on(forks(second, 2, 1, "again", {})[0]).restored() == ("a", [])
+
+
+def test_a_fork_takes_no_checkpoint_of_an_attempt_that_its_parent_began_later():
+    fork = going_on(forks(parent().rollout, 2, 1, "fork", {})[0]).rollout
+
+    adopt_history(fork, checkpointed().rollout)
+
+    assert fork.checkpoints.history == {}
+
+
+def test_a_retry_restores_its_failures_checkpoint_and_a_new_attempt_that_of_the_fork():
+    fork = going_on(forks(checkpointed().rollout, 1, 1, "fork", {})[0]).opened_with_checkpoints()
+    story = going_on(failed(fork.stepped("own").saved("e"), Cause.NO_HOST))
+
+    assert story.restored() == ("e", [])
+    story.lost(Cause.HOST_SILENT).opened().executed(exit_code=1)
+    assert (story.rollout.attempt, story.restored()) == (2, ("a", []))
+
+
+def test_a_retry_does_not_skip_the_replay_that_was_to_judge_a_wreck():
+    story = going_on(failed(checkpointed().lost(Cause.SANDBOX_UNUSABLE), Cause.NO_HOST))
+
+    assert story.restored() == (None, ["one", "ls", "fill", "four"])
+
+
+def test_a_regrade_restores_unless_the_tasks_environment_was_mended():
+    rollout = checkpointed().finished().verified(1).rollout
+
+    assert [it.checkpoint.base for it in stopped(rollout, task()).checkpoints] == ["d"]
+    assert stopped(rollout, task(environment={"setup": "mend"})).checkpoints == []

@@ -145,7 +145,7 @@ class OwnedPartition:
     def _fold(self, record: Record, event: Event) -> None:
         live = self._live.get(event.subject)
         if live is None:
-            rollout = start(event)
+            rollout = start(event, keeps_history=False)
             if rollout is None:
                 return
             if not rollout.id == event.subject == record.key:

@@ -49,6 +49,10 @@ ADVICE: dict[str, Advice] = {
         "The sandbox was unusable before the agent did anything.",
         "Try the task with `megaflow tasks check`, and the host with `megaflow doctor`.",
     ),
+    Cause.RESTORE_FAILED: Advice(
+        "Its hosts kept failing to restore a checkpoint, although none was asked for.",
+        "Check that all workers are of one version.",
+    ),
     Cause.REPLAY_DIVERGED: Advice(
         "A lost sandbox could not be rebuilt, as its commands gave other exit codes the second time.",
         "Find out why sandboxes are lost. A task whose commands depend on the network or the clock replays badly.",

@@ -34,13 +34,15 @@ class History:
     def apply(self, event: Event) -> bool:
         rollout = self.rollout
         attempt, step, incidents = rollout.attempt, len(rollout.steps), len(rollout.recovery.incidents)
-        suspected_wreck = rollout.recovery.suspected_wreck
+        suspected_wreck, skipped = rollout.recovery.suspected_wreck, len(rollout.recovery.skipped_checkpoints)
         if not apply(rollout, event):
             return False
 
         if suspected_wreck and isinstance(event.data, e.VerifierFinished):
             self.control = event.data
         troubles = [_trouble(it.data) for it in rollout.recovery.incidents[incidents:]]
+        for it in rollout.recovery.skipped_checkpoints[skipped:]:
+            troubles.append(f"Step {it.step} cannot be restored: {it.reason[:DETAIL_LENGTH]}")
         if rollout.attempt > attempt:
             troubles.append(f"Attempt {rollout.attempt} begins, and the steps of attempt {attempt} are dropped")
         if rollout.recovery.suspected_wreck not in (suspected_wreck, None):
@@ -76,6 +78,8 @@ class History:
         rollout = self.rollout
         if rollout.is_at_grader or rollout.recovery.suspected_wreck:
             return ", for grading"
+        if (rebuilds := rollout.recovery.rebuilds) and rebuilds[-1].sandbox == rollout.sandbox.number:
+            return f": {rebuilds[-1].summary[: 3 * DETAIL_LENGTH]}"
         done = sum(unit.outcome is not None for unit in rollout.units)
         return f", and is rebuilt by replaying {done:,} action{'s' * (done > 1)}" if done else ""
 

@@ -1,5 +1,6 @@
 """The commands that a rollout's host is sent, each with how long it may take."""
 
+from megaflow.domain.rollout import checkpoints
 from megaflow.domain.rollout.state import RolloutState, StageTransition, WorkUnit
 from megaflow.domain.rollout.steps import Action
 from megaflow.domain.scheduling.needs import sandbox_request
@@ -7,9 +8,9 @@ from megaflow.schemas import events as e
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.machines import Size
 from megaflow.schemas.programs import Exit
-from megaflow.schemas.rollouts import Cause
+from megaflow.schemas.rollouts import Cause, RestorePoint
 from megaflow.schemas.tasks import Environment
-from megaflow.schemas.topics import work_folder
+from megaflow.schemas.topics import checkpoint_folder, work_folder
 
 INSTALL_SECONDS = 1800.0
 COLLECT_SECONDS = 1800.0
@@ -24,7 +25,7 @@ Timed = tuple[e.Command, float]
 def wanting(rollout: RolloutState, scaffold_memory_mb: int) -> e.EnvRequested:
     """What the scheduler has to know of the sandbox, to find it a host."""
     wanted = sandbox_request(rollout.request, rollout.environment, rollout.sandbox.number)
-    size = wanted.size + Size(memory_mb=scaffold_memory_mb if _is_for_the_agent(rollout) else 0)
+    size = wanted.size + Size(memory_mb=scaffold_memory_mb if rollout.is_for_the_agent else 0)
     return wanted.model_copy(update={"size": size, "is_crowded_out": Cause.HOST_CROWDED in rollout.recovery.losses})
 
 
@@ -35,14 +36,17 @@ def opening(rollout: RolloutState) -> Timed:
     is_built = any(part.build and not part.image for part in parts)
     waits = bool(environment.setup) + len(environment.sidecars) + sum(map(bool, checks))
     seconds = (waits + (BUILD_WAITS if is_built else 1)) * environment.build_timeout
-    if not _is_for_the_agent(rollout):
+    if not rollout.is_for_the_agent:
         return e.Open(sandbox=number, environment=environment), seconds
-    return opening_for_agent(rollout), seconds + INSTALL_SECONDS * rollout.is_program
+    point = checkpoints.to_restore(rollout)
+    seconds += INSTALL_SECONDS * rollout.is_program + e.RESTORE_SECONDS * bool(point)
+    return opening_for_agent(rollout, point), seconds
 
 
-def opening_for_agent(rollout: RolloutState) -> e.Open:
+def opening_for_agent(rollout: RolloutState, restore: RestorePoint | None = None) -> e.Open:
     """Opens the sandbox that the agent works in, whichever one the rollout is at now."""
     request = rollout.request
+    stage = rollout.units[restore.units - 1].stage if restore else 0
     return e.Open(
         sandbox=rollout.sandbox.number,
         environment=request.task.environment,
@@ -50,6 +54,9 @@ def opening_for_agent(rollout: RolloutState) -> e.Open:
         grading=request.grading,
         agent=request.agent if rollout.is_program else None,
         program=request.program,
+        checkpoint_folder=checkpoint_folder(request.run, rollout.id),
+        restore=restore,
+        stage_healthcheck=request.task.stages[stage - 1].healthcheck if stage else None,
     )
 
 
@@ -112,8 +119,3 @@ def grading(rollout: RolloutState) -> Timed:
     seconds = task.verifier.timeout * (MOST_TEST_RUNS if is_control or is_hardened else 1)
     solving = e.SOLUTION_SECONDS + BUILD_WAITS * task.environment.build_timeout * bool(is_solved_apart)
     return command, seconds + solving * bool(command.solution)
-
-
-def _is_for_the_agent(rollout: RolloutState) -> bool:
-    """Otherwise its sandbox only grades: the agent's work, or nothing, as a control for a suspected wreck."""
-    return not (rollout.is_at_grader or rollout.recovery.suspected_wreck)

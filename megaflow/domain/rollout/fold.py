@@ -7,7 +7,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from megaflow.domain.rollout import agents, commands
+from megaflow.domain.rollout import agents, checkpoints, commands
 from megaflow.domain.rollout.moves import Act, AskModel, Move, Stop
 from megaflow.domain.rollout.state import (
     NO_SLOT,
@@ -44,6 +44,8 @@ OTHER_TRIES = 10
 FIRST_RESEND = 30.0
 GRACE = 600.0
 """How long past a command's own time-out a host that still beats may leave it unanswered."""
+CHECKPOINT_PATIENCE = 20.0
+"""How long a failure waits for the last checkpoint, from which a retry would go on."""
 
 PROGRAM_SILENCE = 3600.0
 """How long a program may run between two model calls, in a task with no time limit."""
@@ -52,11 +54,12 @@ PROGRAM_SILENCE = 3600.0
 # What the events mean
 
 
-def start(event: Event) -> RolloutState | None:
+def start(event: Event, *, keeps_history: bool = True) -> RolloutState | None:
     """The rollout that this event starts, if it can start one. The event is still to be applied."""
     data = event.data
     if isinstance(data, e.RolloutAdmitted | e.RolloutCancelled) and data.request:
         rollout = RolloutState(data.request, event.time, agents.is_program(data.request))
+        rollout.checkpoints.history = {} if keeps_history else None
         begin_from(rollout, data.request.origin.steps if data.request.origin else [])
         if data.request.is_stand_in:
             _fail(rollout, Cause.DEAD_LETTER, "a worker could not fetch its request: all must share one blob store")
@@ -69,7 +72,7 @@ def start(event: Event) -> RolloutState | None:
 
 
 def begin_from(rollout: RolloutState, past: list[PastStep]) -> None:
-    """The sandbox has run none of these steps' actions, so it replays them as it would in a rebuild."""
+    """The sandbox has run none of these steps' actions, so it restores or replays them as it would in a rebuild."""
     rollout.steps = [revive(step, number) for number, step in enumerate(past, 1)]
     rollout.stages, rollout.units, rollout.clock = [StageState(rollout.request)], [], 0
     for number, step in enumerate(rollout.steps, 1):
@@ -82,6 +85,7 @@ def begin_from(rollout: RolloutState, past: list[PastStep]) -> None:
     rollout.calls.call_ids = {call.id for step in past if step.reply for call in step.reply.tool_calls}
     rollout.calls.asked, rollout.recovery.losses = 0, []
     rollout.work = rollout.request.origin.work if rollout.request.origin else None
+    checkpoints.inherit(rollout)
     _let_program_run(rollout)
 
 
@@ -113,6 +117,8 @@ def _apply(rollout: RolloutState, event: Event) -> bool:
             return False
         case e.RolloutGraded() | e.RolloutFailed() | e.RolloutCancelled():
             rollout.ending, rollout.ended = data, event.time
+        case e.CheckpointStored() | e.CheckpointSkipped():
+            return data.sandbox == rollout.sandbox.number and checkpoints.record_report(rollout, data)
         case _ if rollout.verdict:
             return False
         case e.ModelRequested(query=Query()) | e.ProgramExited() | e.StageStarted() | e.WorkCollected():
@@ -171,6 +177,7 @@ def _apply_to_sandbox(rollout: RolloutState, data: e.Payload, time: str) -> bool
             sandbox.since = time
         case e.EnvReady() as ready, _ if sandbox.host and not sandbox.ready:
             sandbox.ready, rollout.opened = True, rollout.opened or ready
+            checkpoints.record_opening(rollout, ready, time)
         case e.EnvLost() as loss, _:
             _lose(rollout, loss, time)
         case e.ActionExecuted() as done, Action() as action if _answers(action, done):
@@ -201,6 +208,7 @@ def _count_as_done(rollout: RolloutState, unit: WorkUnit, seconds: float) -> boo
     if unit.outcome is None:
         rollout.clock += seconds
         rollout.recovery.losses, rollout.recovery.wrecked = [], False
+        rollout.recovery.avoids_checkpoints = False
     return unit.outcome is None
 
 
@@ -240,6 +248,9 @@ def _record_segment(
 def _diverge(rollout: RolloutState) -> None:
     if rollout.recovery.wrecked:  # A new attempt here would let an agent erase a bad episode.
         _start_control_run(rollout, StopReason.SANDBOX_WRECKED)
+    elif rollout.sandbox.is_restored:
+        checkpoints.give_up(rollout, "an action went otherwise after the checkpoint was restored")
+        _replace_sandbox(rollout)
     elif rollout.attempt == MAX_ATTEMPTS:
         _fail(
             rollout,
@@ -255,6 +266,11 @@ def _diverge(rollout: RolloutState) -> None:
 
 def _lose(rollout: RolloutState, loss: e.EnvLost, time: str) -> None:
     rollout.recovery.incidents.append(Incident(time, loss))
+    if _is_failed_restore(rollout, loss):
+        checkpoints.give_up(rollout, f"the checkpoint could not be restored: {loss.detail}")
+        _replace_sandbox(rollout)
+        return
+
     rollout.recovery.losses.append(loss.cause)
     agent_was_inside = rollout.sandbox.ready and not rollout.recovery.suspected_wreck
     is_wreck = loss.cause == Cause.SANDBOX_UNUSABLE and agent_was_inside and rollout.is_touched
@@ -265,8 +281,19 @@ def _lose(rollout: RolloutState, loss: e.EnvLost, time: str) -> None:
     if is_wreck:
         rollout.recovery.wrecked = True
     elif rollout.recovery.losses.count(loss.cause) >= TRIES.get(loss.cause, OTHER_TRIES):
-        _fail(rollout, loss.cause, loss.detail)
+        if loss.cause not in TRIES and checkpoints.to_restore(rollout):
+            rollout.recovery.avoids_checkpoints, rollout.recovery.losses = True, []
+        else:
+            _fail(rollout, loss.cause, loss.detail)
     _replace_sandbox(rollout)
+
+
+def _is_failed_restore(rollout: RolloutState, loss: e.EnvLost) -> bool:
+    """A restored sandbox that breaks under an action which the first one bore is the checkpoint's fault too."""
+    sandbox, unit = rollout.sandbox, rollout.next_unit
+    if not sandbox.ready:
+        return loss.cause == Cause.RESTORE_FAILED and bool(checkpoints.to_restore(rollout))
+    return loss.cause == Cause.SANDBOX_UNUSABLE and sandbox.is_restored and bool(unit and unit.outcome)
 
 
 def _judge(rollout: RolloutState, finished: e.VerifierFinished, reason: str) -> None:
@@ -416,6 +443,9 @@ def decide(
         return RolloutPlan(_closes([*rollout.recovery.abandoned, rollout.sandbox]), finish=True)
 
     resend = max(FIRST_RESEND, 2 * waited)
+    is_failing = isinstance(rollout.verdict, e.RolloutFailed)
+    if is_failing and checkpoints.is_awaited(rollout) and waited < CHECKPOINT_PATIENCE and not host_absence:
+        return RolloutPlan([], deadline=CHECKPOINT_PATIENCE)
     if rollout.verdict:
         return RolloutPlan([Send(ROLLOUTS, rollout.verdict)], deadline=resend)
 

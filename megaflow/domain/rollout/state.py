@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from megaflow.domain.rollout.steps import Action, Step
 from megaflow.schemas import events as e
+from megaflow.schemas.checkpoints import Checkpoint
 from megaflow.schemas.programs import Exit, Query
-from megaflow.schemas.rollouts import Request, StopReason, Work
+from megaflow.schemas.rollouts import Request, RestorePoint, StopReason, Work
 from megaflow.schemas.tasks import Environment
 
 NO_SLOT = -1
@@ -35,7 +36,7 @@ class StageTransition:
 
 
 WorkUnit = Action | ProgramSegment | StageTransition
-"""Something done in a sandbox, which a rebuild has to do again."""
+"""Something done in a sandbox, which a rebuild has to do again unless a checkpoint holds it."""
 
 
 @dataclass(slots=True)
@@ -50,6 +51,11 @@ class SandboxState:
     since: str = ""
     until: str = ""
     """The time of the last event that counted while it was the rollout's sandbox."""
+    is_restored: bool = False
+    recorded: int | None = None
+    """How many units its host has reported on, with a checkpoint or without. None if it takes no checkpoints."""
+    checkpoint: Checkpoint | None = None
+    """Its latest."""
 
 
 class Incident(NamedTuple):
@@ -57,6 +63,58 @@ class Incident(NamedTuple):
 
     time: str
     data: e.EnvLost | e.ActionExecuted | e.ModelRequested | e.ProgramExited
+
+
+class Rebuild(NamedTuple):
+    """How a new sandbox came to hold the work of earlier steps, for the trajectory."""
+
+    time: str
+    sandbox: int
+    restored_step: int | None
+    """The step whose checkpoint it restored, if any."""
+    processes: list[str]
+    """The command lines that were started again."""
+    replayed: int
+    """How many units it had to do again."""
+    reason: str | None
+    """Why it had to."""
+
+    @property
+    def summary(self) -> str:
+        parts = [] if self.restored_step is None else [f"restored the checkpoint of step {self.restored_step}"]
+        parts += [f"started `{command}` again" for command in self.processes]
+        if self.replayed:
+            parts.append(f"replays {self.replayed:,} action{'s' * (self.replayed > 1)} ({self.reason})")
+        return ", ".join(parts)
+
+
+class SkippedCheckpoint(NamedTuple):
+    """The first of a row of steps that cannot be restored, for the trajectory."""
+
+    step: int
+    reason: str
+
+
+class UnitRecord(NamedTuple):
+    """What is known of the sandbox after one unit of work."""
+
+    checkpoint: Checkpoint | None
+    is_new: bool = False
+    """The checkpoint was taken after this very unit, so its changes are this unit's."""
+    problem: str | None = None
+    """Why it cannot be restored."""
+
+
+@dataclass(slots=True)
+class CheckpointState:
+    """Those of one attempt."""
+
+    points: list[RestorePoint] = field(default_factory=list)
+    """At most two. A new sandbox tries the last."""
+    problem: str | None = None
+    """Why the latest work is in none of them."""
+    history: dict[int, UnitRecord] | None = None
+    """By the number of units done. An agent worker does not need it, and keeps none."""
 
 
 @dataclass(slots=True)
@@ -99,7 +157,11 @@ class RecoveryState:
     """The last sandbox became unusable, and the rebuild will show whether the agent's actions did that."""
     suspected_wreck: StopReason | None = None
     """What the agent seems to have wrecked. An untouched sandbox is being graded, to see if the fault is ours."""
+    avoids_checkpoints: bool = False
+    """Restored sandboxes used up its tries, which a checkpoint may have caused. It gets as many again by replay."""
     incidents: list[Incident] = field(default_factory=list)
+    rebuilds: list[Rebuild] = field(default_factory=list)
+    skipped_checkpoints: list[SkippedCheckpoint] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -123,6 +185,7 @@ class RolloutState:
     opened: e.EnvReady | None = None
     """What its first sandbox reported."""
     recovery: RecoveryState = field(default_factory=RecoveryState)
+    checkpoints: CheckpointState = field(default_factory=CheckpointState)
     tests_want_network: bool = False
     verdict: Ending | None = None
     """The ending that the events so far call for."""
@@ -146,6 +209,11 @@ class RolloutState:
     def is_at_grader(self) -> bool:
         """Whether its sandbox is the fresh one that grades its work."""
         return bool((self.work or self.recovery.suspected_wreck) and self.request.task.grader)
+
+    @property
+    def is_for_the_agent(self) -> bool:
+        """Otherwise its sandbox only grades: the agent's work, or nothing, as a control for a suspected wreck."""
+        return not (self.is_at_grader or self.recovery.suspected_wreck)
 
     @property
     def environment(self) -> Environment:

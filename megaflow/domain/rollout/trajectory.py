@@ -41,6 +41,7 @@ def trajectory_of(rollout: RolloutState, told_by: str | None = None) -> atif.Tra
             steps += 1
             turns.append(_turn(number, *entry, is_copied=bool(origin and steps <= origin.forked)))
     usage = [step.reply.usage for step in rollout.steps if step.reply]
+    skipped = rollout.recovery.skipped_checkpoints
 
     return atif.Trajectory(
         session_id=rollout.id,
@@ -74,6 +75,8 @@ def trajectory_of(rollout: RolloutState, told_by: str | None = None) -> atif.Tra
             "work": rollout.work and rollout.work.model_dump(),
             "exit": last.model_dump() if isinstance(last := rollout.last_message, Exit) else None,
             "incidents": [_incident(incident) for incident in rollout.recovery.incidents],
+            **({"rebuilds": [it._asdict() for it in rebuilds]} if (rebuilds := rollout.recovery.rebuilds) else {}),
+            **({"skipped_checkpoints": [it._asdict() for it in skipped]} if skipped else {}),
             **({"overflow": rollout.stage.overflow} if rollout.stage.overflow else {}),
             **({"refusal": rollout.stage.refusal} if rollout.stage.refusal else {}),
         },

@@ -2,12 +2,13 @@
 
 from pydantic import Field
 
+from megaflow.schemas.containers import Healthcheck
 from megaflow.schemas.events.base import Payload
 from megaflow.schemas.files import Files
 from megaflow.schemas.models import Reply
 from megaflow.schemas.programs import Program
 from megaflow.schemas.repositories import Grading, Repository
-from megaflow.schemas.rollouts import Work
+from megaflow.schemas.rollouts import RestorePoint, Work
 from megaflow.schemas.tasks import Environment, Solution, Stage, Verifier
 
 PUSH_SECONDS = 3600
@@ -16,6 +17,8 @@ MAX_STRETCH = 20
 """How many times its time-out a command may take, when other work on the machine keeps it from its CPUs."""
 SOLUTION_SECONDS = 3600
 """How long a reference solution may run when it serves to check a verifier."""
+RESTORE_SECONDS = 900
+"""How long restoring a checkpoint may take, with its health checks."""
 
 
 class Command(Payload):
@@ -34,6 +37,12 @@ class Open(Command):
     agent: str | None = None
     """The program that will run in it."""
     program: Program | None = None
+    checkpoint_folder: str | None = Field(default=None, pattern=r"^runs/")
+    """Where in the blob store its checkpoints go. With none, it gets none."""
+    restore: RestorePoint | None = None
+    """Takes the place of the task's files and set-up."""
+    stage_healthcheck: Healthcheck | None = None
+    """That of the stage in which that checkpoint was taken."""
 
 
 class Execute(Command):

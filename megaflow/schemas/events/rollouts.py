@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from megaflow.schemas.actions import Outcome
+from megaflow.schemas.checkpoints import Checkpoint
 from megaflow.schemas.events.base import Fault, Payload
 from megaflow.schemas.files import Stored
 from megaflow.schemas.models import Reply
@@ -33,6 +34,10 @@ class EnvReady(Payload):
     agent_version: str | None = None
     is_warm: bool = False
     """It was opened ahead of need, and `seconds` counts only what was left to do."""
+    is_restored: bool = False
+    """It holds the checkpoint that it was asked to restore."""
+    is_recorded: bool = False
+    """Each unit of work that it does will be covered by a `checkpoint.stored` or a `checkpoint.skipped`."""
 
 
 class EnvLost(Fault):
@@ -116,6 +121,30 @@ class StageStarted(Payload):
     type = "stage.started"
     sandbox: int
     stage: int
+
+
+class CheckpointReport(Payload):
+    sandbox: int
+    first: int = Field(ge=1)
+    """The first unit of work that it covers. A rollout's actions, a program's runs between two calls, and changes of
+    stage are its units, and are numbered together from 1."""
+    last: int
+    """The last one that it covers."""
+
+
+class CheckpointStored(CheckpointReport):
+    """What the sandbox held after each of these units is in the blob store. Only the first can have changed it."""
+
+    type = "checkpoint.stored"
+    checkpoint: Checkpoint | None = None
+    """None if they changed nothing, so the sandbox's last checkpoint still holds."""
+
+
+class CheckpointSkipped(CheckpointReport):
+    """These units have no checkpoint. A rebuild replays them, unless a later one has."""
+
+    type = "checkpoint.skipped"
+    reason: str
 
 
 class WorkCollected(Payload):

@@ -1,5 +1,6 @@
 """Playing the other workers to one rollout's fold, an event at a time."""
 
+from megaflow.domain.rollout.checkpoints import to_restore
 from megaflow.domain.rollout.fold import apply, decide, start
 from megaflow.schemas import events as e
 from megaflow.schemas.topics import ROLLOUTS
@@ -42,6 +43,37 @@ class Story:
     def opened(self):
         assert self.placed().hear(e.EnvReady(sandbox=self.sandbox, seconds=1))
         return self.echo()
+
+    def opened_with_checkpoints(self):
+        """By a host that does what it is asked."""
+        (opening,) = self.placed().wants(e.Open)
+        facts = {"is_restored": bool(opening.restore), "is_recorded": bool(opening.checkpoint_folder)}
+        assert self.hear(e.EnvReady(sandbox=self.sandbox, seconds=1, **facts))
+        return self.echo()
+
+    def saved(self, name=None, **fields):
+        """With no name, the last unit changed nothing."""
+        checkpoint = name and builders.checkpoint(name, **fields)
+        assert self.hear(e.CheckpointStored(**self._unreported, checkpoint=checkpoint))
+        return self
+
+    def skipped(self, reason):
+        assert self.hear(e.CheckpointSkipped(**self._unreported, reason=reason))
+        return self
+
+    @property
+    def _unreported(self):
+        sandbox = self.rollout.sandbox
+        return {"sandbox": sandbox.number, "first": sandbox.recorded + 1, "last": sandbox.done}
+
+    def restored(self):
+        """Open the next sandbox, and give its checkpoint's name and the commands that it then runs."""
+        point, commands = to_restore(self.rollout), []
+        self.opened_with_checkpoints()
+        while executes := self.wants(e.Execute):
+            commands.append(executes[0].command)
+            self.executed()
+        return point and point.checkpoint.base, commands
 
     def replied(self, reply, seconds=1):
         assert self.hear(e.ModelResponded(**self.plan().ask.model_dump(), reply=reply, seconds=seconds))
