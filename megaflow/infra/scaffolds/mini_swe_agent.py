@@ -5,6 +5,7 @@ import re
 from megaflow.infra.scaffolds import Assignment, Start
 from megaflow.infra.scaffolds.python_programs import (
     MODEL_SECONDS,
+    driver,
     exit_of,
     model_name,
     python_kit,
@@ -44,7 +45,8 @@ class MiniSweAgent:
             },
             "model": {"model_name": model_name(assignment.model), "model_kwargs": client},
         }
-        return start_driver(self.kit, assignment, None if is_whole else default, config, ours)
+        start = start_driver(self.kit, assignment, None if is_whole else default, config, ours)
+        return start._replace(files={**start.files, "plain_client.py": driver("plain_client.py")})
 
     def exit(self, outcome: Outcome, report: str) -> Exit:
         return exit_of(outcome, report, "Submitted", LIMITS)

@@ -68,6 +68,10 @@ def yaml_config(text: str | None, agent: str, sections: Sequence[str]) -> dict[s
     return given
 
 
+def driver(name: str) -> str:
+    return HERE.joinpath("drivers", name).read_text()
+
+
 def start_driver(kit: Kit, assignment: Assignment, default: str | None, *configs: Mapping[str, Any]) -> Start:
     """Each config is merged over those before it, by the program itself. They keep the instruction out of `ps`."""
     folder = assignment.folder
@@ -77,8 +81,7 @@ def start_driver(kit: Kit, assignment: Assignment, default: str | None, *configs
     options = [word for path in paths for word in ("--config", path)]
     words = [f"{kit.root}/{INTERPRETER}", "-EsB", "-Xutf8", folder, *options, *assignment.program.arguments]
 
-    drivers = {"__main__.py": f"{kit.name.replace('-', '_')}.py", "inside.py": "inside.py"}
-    code = {name: HERE.joinpath("drivers", source).read_text() for name, source in drivers.items()}
+    code = {"__main__.py": driver(f"{kit.name.replace('-', '_')}.py"), "inside.py": driver("inside.py")}
     return Start(shlex.join(words), {}, own | code, f"cat {shlex.quote(folder)}/report.json")
 
 

@@ -10,6 +10,7 @@ from megaflow.infra.scaffolds.python_programs import INTERPRETER
 from tests.builders import WRITE_ANSWER
 from tests.infra.scaffolds.contract import IMAGE, PATIENCE, Contract, ending, in_turn, seen, turns_of
 from tests.services import unavailable
+from tests.services.model import call
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 INSTRUCTION = "Make the answer {{ 42 }}, and add a file. 😀\n"
@@ -33,6 +34,17 @@ row, more = map(json.loads, sys.argv[1:])
 config = recursive_merge(get_config_from_spec(swebench.DEFAULT_CONFIG_FILE), more)
 swebench.process_instance(row, pathlib.Path.cwd(), config, swebench.RunBatchProgressManager(1))
 """
+BUNDLE = {"tool_uses": [{"recipient_name": "functions.bash", "parameters": {"command": f"echo {it}"}} for it in "ab"]}
+ODD_REPLIES = [
+    {"content": "<think>Hm é.</think> So.", "tool_calls": [call("echo 😀", "a"), call("false", "b")]},
+    {"content": "<think>Kept.</think>", "reasoning_content": "Why not.", "tool_calls": [call("true", "c")]},
+    {"content": "Cut o", "finish_reason": "length"},
+    {"reasoning": "By another name.", "tool_calls": [call("true", "d")]},
+    {"tool_calls": [{"id": "e", "function": {"name": "bash", "arguments": "{not JSON"}}]},
+    {"tool_calls": [{"id": "f", "function": {"name": "multi_tool_use.parallel", "arguments": json.dumps(BUNDLE)}}]},
+    {"tool_calls": [call("grep -qE 'fastuuid|tiktoken' /proc/$PPID/maps && echo With LiteLLM.", "g")]},
+    {"tool_calls": [call(SUBMIT, "h")]},
+]
 
 
 def under_its_own_runner(kit, engine, model, folder):
@@ -86,6 +98,20 @@ class TestMiniSweAgent(Contract):
         assert len(theirs) == len(moves)
         assert [*map(as_the_model_reads, model.requests)] == [*map(as_the_model_reads, theirs)]
         assert (Path(result["patch"]).read_text(), result["reward"]) == (patch, 1)
+
+    def test_it_sends_the_same_without_litellm_as_with_it(self, megaflow, model):
+        def requests(run, more):
+            replies = iter(ODD_REPLIES)
+            model.requests, model.script = [], lambda _: next(replies)
+            config = f"model: {{model_kwargs: {{temperature: 0.3, seed: 7, top_p: null, {more}}}}}"
+            assert self.run(megaflow, "--name", run, "--model", "claude", config=config)["submitted"]
+            return model.requests
+
+        (*quick, without), (*slow, beside) = requests("quick", ""), requests("slow", "num_retries: 0")
+
+        assert quick == slow
+        assert (len(quick), quick[0]["temperature"], quick[0]["seed"]) == (len(ODD_REPLIES) - 1, 0.3, 7)
+        assert ["With LiteLLM." in str(it["messages"][-1]) for it in (without, beside)] == [False, True]
 
     def test_hanging_commands_and_bad_replies_are_graded(self, megaflow, model):
         commands = [WRITE_ANSWER, "rm -rf /var/tmp/*; echo begun; yes", "a\0b", ["not", "text"]]

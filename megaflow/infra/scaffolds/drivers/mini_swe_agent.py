@@ -4,10 +4,12 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from select import select
 
 import inside
+import plain_client
 
 inside.settle(
     MSWEA_CONFIGURED="true",
@@ -19,7 +21,8 @@ inside.settle(
 
 from minisweagent.environments.docker import DockerEnvironment  # noqa: E402
 from minisweagent.environments.local import LocalEnvironment  # noqa: E402
-from minisweagent.run.mini import app  # noqa: E402
+from minisweagent.models import get_model  # noqa: E402
+from minisweagent.run import mini  # noqa: E402
 
 LINGER = 2
 """Seconds for which `docker exec` waits for the output of what a command left in the background."""
@@ -89,9 +92,16 @@ class InContainer(DockerEnvironment):
         return data
 
 
+def get_quickest_model(config):
+    if plain_client.can_serve(config, inside.TASK_VARIABLES):
+        sys.modules["litellm"] = plain_client
+    return get_model(config=config)
+
+
 def main():
-    app.pretty_exceptions_enable = False
-    agent = app(default_map={"output": os.devnull}, standalone_mode=False)
+    mini.get_model = get_quickest_model
+    mini.app.pretty_exceptions_enable = False
+    agent = mini.app(default_map={"output": os.devnull}, standalone_mode=False)
     ending = agent.messages[-1]["extra"]
     # Its default prompt has the model submit nothing, and leave its work in place.
     wants_patch = "FINAL_OUTPUT &&" in agent.config.system_template + agent.config.instance_template
