@@ -10,6 +10,8 @@ from megaflow.schemas.files import Files, Variables
 from megaflow.schemas.models import Sampling
 
 MAX_CONFIG_BYTES = 256 * 2**10
+FOLDER = "/var/tmp/megaflow-agent"
+"""Holds a program's own files in its sandbox."""
 
 
 class Program(Data):
@@ -47,11 +49,23 @@ class Query(Data):
     """Those that the scaffold reports in the new messages."""
     seconds: float = 0
     """How long the program ran since its last answer."""
+    is_resumable: bool = False
+    """The program can be started again at this call, from the call's messages alone."""
 
     @property
     def shape(self) -> object:
         """What a replay must keep for the recorded answer to serve. Outputs differ, in times and temporary names."""
         return self.kept, self.exit_codes, [(it.get("role"), it.get("tool_call_id")) for it in self.messages]
+
+
+class Conversation(Data):
+    """All that a program needs in order to go on from a call."""
+
+    messages: list[dict[str, Any]]
+    answered: int
+    """How many of its calls came before this one."""
+    seconds: float
+    """How long it had run by then."""
 
 
 class Exit(Data):
@@ -67,6 +81,10 @@ class Exit(Data):
     @property
     def seconds(self) -> float:
         return self.outcome.seconds
+
+    @property
+    def is_failure(self) -> bool:
+        return bool(self.crash) and self.stop_reason == "finished"
 
     @property
     def shape(self) -> object:

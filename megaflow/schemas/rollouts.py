@@ -15,7 +15,7 @@ from megaflow.schemas.checkpoints import Checkpoint
 from megaflow.schemas.files import Files, Stored
 from megaflow.schemas.machines import Mode
 from megaflow.schemas.models import Reply, Sampling
-from megaflow.schemas.programs import Program, Query
+from megaflow.schemas.programs import Exit, Program, Query
 from megaflow.schemas.repositories import Grading
 from megaflow.schemas.tasks import Task, Verifier
 from megaflow.schemas.weights import Weights
@@ -159,6 +159,8 @@ class Origin(Data):
     """With this, a task that is graded in a fresh sandbox needs no replay."""
     is_forfeit: bool = False
     """The agent left nothing that can be graded, so it gets 0 with no sandbox."""
+    onward: Query | Exit | None = None
+    """What a program did with the last step's reply, if a checkpoint holds that: its next call, or its exit."""
     checkpoints: list[RestorePoint] = []
     """Oldest first. The actions after the one that is restored are replayed."""
     replay_reason: str | None = None

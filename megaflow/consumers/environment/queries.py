@@ -36,8 +36,8 @@ class Tip(NamedTuple):
 class Queries:
     """For one run of one program."""
 
-    def __init__(self, exit_code: re.Pattern[str] | None) -> None:
-        self._exit_code = exit_code
+    def __init__(self, exit_code: re.Pattern[str] | None, *, is_resumable: bool = False) -> None:
+        self._exit_code, self._is_resumable = exit_code, is_resumable
         self._tips: deque[Tip] = deque(maxlen=THREADS)
 
     def next(self, step: int, prompt: Prompt, asked: Sampling, seconds: float) -> Query:
@@ -50,6 +50,8 @@ class Queries:
         kept = _shared(parent, tip) if parent else 0
         if parent and kept == len(parent.messages):
             self._tips.remove(parent)
+        elif parent:  # One of the policy's commands is calling, and no checkpoint holds a command in mid-run.
+            self._is_resumable = False
         self._tips.appendleft(tip)
         return Query(
             parent=parent.step if parent else None,
@@ -61,6 +63,7 @@ class Queries:
             asked=asked,
             exit_codes=list(self._exit_codes(messages[kept:])),
             seconds=seconds,
+            is_resumable=self._is_resumable,
         )
 
     def _exit_codes(self, messages: list[Json]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from megaflow.domain.rollout.state import (
 )
 from megaflow.domain.rollout.steps import Action
 from megaflow.schemas import events as e
+from megaflow.schemas.programs import Query
 from megaflow.schemas.rollouts import PastStep, RestorePoint
 
 
@@ -29,9 +30,20 @@ def _why_only_replay(rollout: RolloutState) -> str | None:
         return "the sandbox became unusable, and only a replay shows whether the agent did that"
     if rollout.recovery.avoids_checkpoints:
         return "the sandboxes that were restored kept being lost"
-    if rollout.is_program:
-        return f"{rollout.request.agent} has to run its commands again to get back its own state"
     return None
+
+
+def can_go_on_after(unit: WorkUnit) -> bool:
+    """A checkpoint does not hold the memory of a program that waits for the model."""
+    return not isinstance(unit.outcome, Query) or unit.outcome.is_resumable
+
+
+def _why_replayed(rollout: RolloutState, units: Iterable[WorkUnit]) -> str:
+    if reason := _why_only_replay(rollout):
+        return reason
+    if not all(map(can_go_on_after, units)):
+        return f"{rollout.request.agent} has to run its commands again to get back its own state"
+    return rollout.checkpoints.problem or "no checkpoint of them had been stored"
 
 
 def inherit(rollout: RolloutState) -> None:
@@ -39,6 +51,7 @@ def inherit(rollout: RolloutState) -> None:
     origin, earlier = rollout.request.origin, rollout.checkpoints
     done = sum(unit.outcome is not None for unit in rollout.units)
     points = [point for point in origin.checkpoints if point.units <= done] if origin else []
+    points = [point for point in points if can_go_on_after(rollout.units[point.units - 1])]
     history = None if earlier.history is None else {it.units: UnitRecord(it.checkpoint) for it in points}
     rollout.checkpoints = CheckpointState(worth_trying(points), origin.replay_reason if origin else None, history)
 
@@ -61,7 +74,7 @@ def record_opening(rollout: RolloutState, ready: e.EnvReady, time: str) -> None:
 
     replayed = sum(unit.outcome is not None for unit in rollout.units[sandbox.done :])
     if rollout.is_for_the_agent and (point or (replayed and ready.is_recorded)):
-        reason = _why_only_replay(rollout) or rollout.checkpoints.problem or "no checkpoint of them had been stored"
+        reason = _why_replayed(rollout, rollout.units[sandbox.done :])
         rebuild = Rebuild(
             time=time,
             sandbox=sandbox.number,
@@ -91,8 +104,9 @@ def record_report(rollout: RolloutState, report: e.CheckpointStored | e.Checkpoi
         step = step_of(rollout, rollout.units[report.first - 1])
         rollout.recovery.skipped_checkpoints.append(SkippedCheckpoint(step, rest.problem))
     state.problem = rest.problem
-    if rest.checkpoint and not rest.problem:
-        state.points = worth_trying([*state.points, RestorePoint(units=report.last, checkpoint=rest.checkpoint)])
+    usable = (it for it in range(report.last, report.first - 1, -1) if can_go_on_after(rollout.units[it - 1]))
+    if rest.checkpoint and not rest.problem and (last := next(usable, None)):
+        state.points = worth_trying([*state.points, RestorePoint(units=last, checkpoint=rest.checkpoint)])
     if state.history is not None:
         for units in range(report.first, report.last + 1):
             if rest.checkpoint or units not in state.history:
@@ -124,13 +138,14 @@ def units_in(steps: Iterable[PastStep]) -> int:
     return sum(bool(step.query) + len(step.actions) for step in steps)
 
 
-def points_up_to(rollout: RolloutState, units: int) -> tuple[list[RestorePoint], str | None]:
+def points_up_to(rollout: RolloutState, units: int, *, to_go_on: bool = False) -> tuple[list[RestorePoint], str | None]:
     """What another rollout needs to start after so many units, and why it will have to replay some."""
     history = rollout.checkpoints.history or {}
     points = (
         RestorePoint(units=count, checkpoint=record.checkpoint)
         for count, record in sorted(history.items())
         if count <= units and record.checkpoint and not record.problem
+        if not to_go_on or can_go_on_after(rollout.units[count - 1])
     )
     return worth_trying(points), history[units].problem if units in history else None
 
@@ -142,5 +157,6 @@ def adopt_history(rollout: RolloutState, origin: RolloutState) -> None:
     steps = zip(taken, rollout.steps, origin.steps, strict=False)
     shared = sum(1 for _ in takewhile(lambda it: len({step.time for step in it}) == 1, steps))
     if own is not None:
-        units = units_in(taken[:shared])
+        has_onward = rollout.request.origin and rollout.request.origin.onward and rollout.attempt == 1
+        units = units_in(taken[:shared]) + bool(has_onward and shared == len(taken))
         own |= {count: record for count, record in theirs.items() if count <= units}

@@ -1,15 +1,16 @@
 """The commands that a rollout's host is sent, each with how long it may take."""
 
 from megaflow.domain.rollout import checkpoints
-from megaflow.domain.rollout.state import RolloutState, StageTransition, WorkUnit
+from megaflow.domain.rollout.prompts import conversation_at
+from megaflow.domain.rollout.state import ProgramSegment, RolloutState, StageTransition, WorkUnit
 from megaflow.domain.rollout.steps import Action
 from megaflow.domain.scheduling.needs import sandbox_request
 from megaflow.schemas import events as e
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.machines import Size
-from megaflow.schemas.programs import Exit
-from megaflow.schemas.rollouts import Cause, RestorePoint
-from megaflow.schemas.tasks import Environment
+from megaflow.schemas.programs import Exit, Query
+from megaflow.schemas.rollouts import Cause, Request, RestorePoint
+from megaflow.schemas.tasks import Environment, Solution
 from megaflow.schemas.topics import checkpoint_folder, work_folder
 
 INSTALL_SECONDS = 1800.0
@@ -40,7 +41,14 @@ def opening(rollout: RolloutState) -> Timed:
         return e.Open(sandbox=number, environment=environment), seconds
     point = checkpoints.to_restore(rollout)
     seconds += INSTALL_SECONDS * rollout.is_program + e.RESTORE_SECONDS * bool(point)
-    return opening_for_agent(rollout, point), seconds
+    resume = _resumption(rollout, rollout.units[point.units - 1]) if point else None
+    return opening_for_agent(rollout, point).model_copy(update={"resume": resume}), seconds
+
+
+def _resumption(rollout: RolloutState, last: WorkUnit) -> e.Resumption | None:
+    if isinstance(last, ProgramSegment) and isinstance(last.outcome, Query):
+        return e.Resumption(launch=_launch(rollout, last), conversation=conversation_at(rollout.steps, last.outcome))
+    return None
 
 
 def opening_for_agent(rollout: RolloutState, restore: RestorePoint | None = None) -> e.Open:
@@ -71,16 +79,29 @@ def doing(rollout: RolloutState, unit: WorkUnit) -> Timed:
     place = {"sandbox": number, "stage": unit.stage}
     if isinstance(unit, StageTransition):
         previous, timeout = request.task.at_stage(unit.stage - 1).verifier, task.environment.build_timeout
-        advance = e.Advance(**place, previous=previous, next=task.stages[unit.stage - 1], timeout=timeout)
-        return advance, previous.timeout + 2 * timeout
+        checks = {"grading": request.grading, "references": _references(request, unit.stage - 1)}
+        advance = e.Advance(**place, **checks, previous=previous, next=task.stages[unit.stage - 1], timeout=timeout)
+        return advance, previous.timeout + 2 * timeout + e.SOLUTION_SECONDS * bool(advance.references)
     if unit.is_first:
-        asked = {"attempt": rollout.attempt, "step": unit.step, "model": request.model}
-        asked["is_last_stage"] = unit.stage == len(request.task.stages)
-        return e.Launch(**place, **asked, instruction=task.instruction, timeout=unit.timeout), unit.timeout
+        return _launch(rollout, unit), unit.timeout
 
     reply = rollout.steps[unit.step - 2].reply
     told = reply and reply.model_copy(update={"tokens": None, "sampling": None})
     return e.Respond(**place, step=unit.step - 1, reply=told, timeout=unit.timeout), unit.timeout
+
+
+def _launch(rollout: RolloutState, segment: ProgramSegment) -> e.Launch:
+    request = rollout.request
+    return e.Launch(
+        sandbox=rollout.sandbox.number,
+        stage=segment.stage,
+        attempt=rollout.attempt,
+        step=segment.step,
+        instruction=request.task.at_stage(segment.stage).instruction,
+        model=request.model,
+        timeout=segment.timeout,
+        is_last_stage=segment.stage == len(request.task.stages),
+    )
 
 
 def collecting(rollout: RolloutState) -> Timed:
@@ -111,6 +132,7 @@ def grading(rollout: RolloutState) -> Timed:
         grading=request.grading,
         work=rollout.work if rollout.is_at_grader and not is_control else None,
         solution=task.solution if is_control or is_hardened else None,
+        references=[] if is_control else _references(rollout.request, len(rollout.stages) - 1),
         is_control=is_control,
         workplace=task.environment if is_solved_apart else None,
         artifacts=task.artifacts if is_solved_apart else [],
@@ -118,4 +140,10 @@ def grading(rollout: RolloutState) -> Timed:
     )
     seconds = task.verifier.timeout * (MOST_TEST_RUNS if is_control or is_hardened else 1)
     solving = e.SOLUTION_SECONDS + BUILD_WAITS * task.environment.build_timeout * bool(is_solved_apart)
-    return command, seconds + solving * bool(command.solution)
+    return command, seconds + solving * bool(command.solution or command.references)
+
+
+def _references(request: Request, stage: int) -> list[Solution]:
+    if request.grading != "hardened" or request.task.grader or not request.task.at_stage(stage).solution:
+        return []
+    return [solution for number in range(stage + 1) if (solution := request.task.at_stage(number).solution)]

@@ -85,8 +85,12 @@ def begin_from(rollout: RolloutState, past: list[PastStep]) -> None:
     rollout.calls.call_ids = {call.id for step in past if step.reply for call in step.reply.tool_calls}
     rollout.calls.asked, rollout.recovery.losses = 0, []
     rollout.work = rollout.request.origin.work if rollout.request.origin else None
-    checkpoints.inherit(rollout)
     _let_program_run(rollout)
+    onward = rollout.request.origin.onward if rollout.request.origin and rollout.attempt == 1 else None
+    if onward and isinstance(last := rollout.units[-1], ProgramSegment) and last.outcome is None:
+        last.outcome = onward
+        rollout.clock += onward.seconds
+    checkpoints.inherit(rollout)
 
 
 def apply(rollout: RolloutState, event: Event) -> bool:
@@ -238,7 +242,7 @@ def _record_segment(
     assert outcome
     if _count_as_done(rollout, segment, outcome.seconds):
         segment.outcome, rollout.calls.asked = outcome, segment.step
-        if isinstance(outcome, Exit) and outcome.crash and outcome.stop_reason == StopReason.FINISHED:
+        if isinstance(outcome, Exit) and outcome.crash and outcome.is_failure:
             _fail(rollout, Cause.AGENT_CRASHED, outcome.crash[:2000])
     elif segment.outcome and outcome.shape != segment.outcome.shape:
         rollout.recovery.incidents.append(Incident(time, done))

@@ -7,7 +7,7 @@ from megaflow.domain.rollout import agents
 from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.steps import Step
 from megaflow.schemas.models import Prompt, Reply, Sampling
-from megaflow.schemas.programs import Mark, Query
+from megaflow.schemas.programs import Conversation, Mark, Query
 
 Json = dict[str, Any]
 
@@ -64,15 +64,31 @@ def program_prompt(steps: Sequence[Step], query: Query, token_in: bool) -> StepP
     return asked._replace(prompt=_as_text(asked.prompt)) if token_in else asked
 
 
-def _of_program(steps: Sequence[Step], query: Query) -> StepPrompt:
-    """Earlier messages are the recorded ones, even if a rebuild showed the program other outputs."""
+def conversation_at(steps: Sequence[Step], query: Query) -> Conversation:
+    line = _line_of(steps, query)
+    seconds = sum(it.seconds + (steps[it.parent - 1].seconds if it.parent else 0) for it in line)
+    return Conversation.model_construct(messages=_messages_of(line), answered=len(line) - 1, seconds=seconds)
+
+
+def _line_of(steps: Sequence[Step], query: Query) -> list[Query]:
+    """With the calls that it builds on, the latest first."""
     line = [query]
     while line[-1].parent and (parent := steps[line[-1].parent - 1].query):
         line.append(parent)
+    return line
 
+
+def _messages_of(line: Sequence[Query]) -> list[Json]:
     messages: list[Json] = []
     for earlier in reversed(line):
         messages[earlier.kept :] = earlier.messages
+    return messages
+
+
+def _of_program(steps: Sequence[Step], query: Query) -> StepPrompt:
+    """Earlier messages are the recorded ones, even if a rebuild showed the program other outputs."""
+    line = _line_of(steps, query)
+    messages = _messages_of(line)
     for mark in query.marks:
         _put(mark, messages)
     tools = next((it.tools for it in line if it.tools is not None), [])

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple, Protocol
 
 from megaflow.schemas.actions import Outcome
-from megaflow.schemas.programs import Exit, Program
+from megaflow.schemas.programs import Conversation, Exit, Program
 
 NAMES = {
     "mini-swe-agent": "megaflow.infra.scaffolds.mini_swe_agent:MiniSweAgent",
@@ -50,6 +50,8 @@ class Assignment(NamedTuple):
     folder: str
     """A writable one for the program's own files, apart from the task's."""
     program: Program
+    conversation: Conversation | None = None
+    """For a program that is resumed. Its first call must have these messages."""
 
 
 class Start(NamedTuple):
@@ -60,6 +62,8 @@ class Start(NamedTuple):
     """Written to the assignment's folder first."""
     report: str | None = None
     """A bash command that prints what `exit` needs to know, run when the program has ended."""
+    is_resumable: bool = False
+    """It has one conversation, which only grows, and it can go on from that when the assignment has one."""
 
 
 class Scaffold(Protocol):

@@ -38,7 +38,7 @@ class MiniSweAgent:
         client = {"api_base": f"{assignment.url}/v1", "api_key": assignment.key, "timeout": MODEL_SECONDS}
         ours = {
             "run": {"task": assignment.instruction},
-            "agent": {"agent_class": "default"},
+            "agent": {"agent_class": "__main__.Agent"},
             "environment": {
                 "environment_class": "__main__.Local" if place == "local" else "__main__.InContainer",
                 "cwd": assignment.repository or assignment.workdir,
@@ -46,7 +46,10 @@ class MiniSweAgent:
             "model": {"model_name": model_name(assignment.model), "model_kwargs": client},
         }
         start = start_driver(self.kit, assignment, None if is_whole else default, config, ours)
-        return start._replace(files={**start.files, "plain_client.py": driver("plain_client.py")})
+        files = {**start.files, "plain_client.py": driver("plain_client.py")}
+        if assignment.conversation:
+            files["conversation.json"] = assignment.conversation.model_dump_json()
+        return start._replace(files=files)
 
     def exit(self, outcome: Outcome, report: str) -> Exit:
         return exit_of(outcome, report, "Submitted", LIMITS)

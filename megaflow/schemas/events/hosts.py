@@ -2,11 +2,12 @@
 
 from pydantic import Field
 
+from megaflow.schemas.base import Data
 from megaflow.schemas.containers import Healthcheck
 from megaflow.schemas.events.base import Payload
 from megaflow.schemas.files import Files
 from megaflow.schemas.models import Reply
-from megaflow.schemas.programs import Program
+from megaflow.schemas.programs import Conversation, Program
 from megaflow.schemas.repositories import Grading, Repository
 from megaflow.schemas.rollouts import RestorePoint, Work
 from megaflow.schemas.tasks import Environment, Solution, Stage, Verifier
@@ -26,6 +27,26 @@ class Command(Payload):
     stage: int = 0
 
 
+class Launch(Command):
+    """Answered, as `sandbox.respond` is, by the program's next call or by its exit."""
+
+    type = "sandbox.launch"
+    attempt: int
+    step: int
+    """The one that its first call is."""
+    instruction: str
+    model: str
+    timeout: float
+    is_last_stage: bool = False
+
+
+class Resumption(Data):
+    """Brings a program back to the call at which a checkpoint was taken."""
+
+    launch: Launch
+    conversation: Conversation
+
+
 class Open(Command):
     """Answered by `env.ready`, or as every command may be, by `env.lost`."""
 
@@ -43,6 +64,7 @@ class Open(Command):
     """Takes the place of the task's files and set-up."""
     stage_healthcheck: Healthcheck | None = None
     """That of the stage in which that checkpoint was taken."""
+    resume: Resumption | None = None
 
 
 class Execute(Command):
@@ -54,19 +76,6 @@ class Execute(Command):
     command: str
     timeout: float
     solution: Files | None = None
-
-
-class Launch(Command):
-    """Answered, as `sandbox.respond` is, by the program's next call or by its exit."""
-
-    type = "sandbox.launch"
-    attempt: int
-    step: int
-    """The one that its first call is."""
-    instruction: str
-    model: str
-    timeout: float
-    is_last_stage: bool = False
 
 
 class Respond(Command):
@@ -84,6 +93,9 @@ class Advance(Command):
     type = "sandbox.advance"
     previous: Verifier
     """Run first if it has not been, so that a rebuilt sandbox has its effects too."""
+    grading: Grading = "official"
+    references: list[Solution] = []
+    """As in `sandbox.grade`, for that verifier."""
     next: Stage
     timeout: float
 
@@ -113,6 +125,8 @@ class Grade(Command):
     """To be put into this fresh sandbox first."""
     solution: Solution | None = None
     """It shows whether the tests work at all, and which of their results are not the agent's doing."""
+    references: list[Solution] = []
+    """For hardened grading in the agent's own sandbox: the solutions of the stages so far, if this stage has one."""
     is_control: bool = False
     """The agent has not touched this sandbox, and what is asked is whether the verifier can give a reward."""
     workplace: Environment | None = None

@@ -7,7 +7,7 @@ from megaflow.domain.rollout.prompts import next_prompt
 from megaflow.domain.rollout.trajectory import trajectory_of
 from megaflow.infra import scaffolds
 from megaflow.schemas import events as e
-from megaflow.schemas.programs import Exit, Query
+from megaflow.schemas.programs import Conversation, Exit, Query
 from megaflow.schemas.rollouts import Cause
 from tests import builders
 from tests.builders import outcome, reply, task
@@ -158,3 +158,47 @@ def test_a_program_is_never_given_one_call_id_twice():
     story = ProgramStory().began().saw("ok").replied(reply("ls", "pwd"))
 
     assert [call.id for call in story.wants(e.Respond)[0].reply.tool_calls] == ["call-0_2_0", "call-1"]
+
+
+def waiting_at_its_third_call(*, is_resumable, **request):
+    story = ProgramStory(**request).opened_with_checkpoints()
+    story.called([TASK], is_resumable=is_resumable).saved("a").replied(reply("ls"), seconds=2)
+    story.saw("one", is_resumable=is_resumable, seconds=3).saved("b").replied(reply("ls"), seconds=4)
+    return story.called(turn("two"), parent=2, kept=3, is_resumable=is_resumable).saved()
+
+
+def test_a_program_that_can_resume_is_given_its_conversation_and_then_the_next_reply():
+    story = waiting_at_its_third_call(is_resumable=True).replied(reply("pwd")).lost(Cause.HOST_SILENT)
+
+    (opening,) = story.placed().wants(e.Open)
+    story.hear(e.EnvReady(sandbox=2, seconds=1, is_restored=True, is_recorded=True))
+
+    assert (opening.restore.checkpoint.base, opening.resume.launch.step) == ("b", 3)
+    assert opening.resume.conversation == Conversation(
+        messages=[TASK, *turn("one"), *turn("two")], answered=2, seconds=9
+    )
+    assert [it.step for it in story.wants(e.Respond)] == [3]
+
+
+def test_a_program_that_cannot_resume_is_replayed_and_the_trajectory_says_so():
+    story = waiting_at_its_third_call(is_resumable=False).lost(Cause.HOST_SILENT).opened_with_checkpoints()
+
+    (rebuild,) = trajectory_of(story.rollout).extra["rebuilds"]
+
+    assert [it.step for it in story.wants(e.Launch)] == [1]
+    assert (rebuild["replayed"], rebuild["reason"]) == (
+        3,
+        "mine has to run its commands again to get back its own state",
+    )
+
+
+def test_a_program_that_has_exited_is_not_run_again():
+    story = waiting_at_its_third_call(is_resumable=False).replied(reply()).exited(submitted=True).saved("c")
+
+    assert story.lost(Cause.HOST_SILENT).opened_with_checkpoints().verified(1).ending.reward == 1
+
+
+def test_a_program_that_does_not_come_back_is_replayed_in_the_same_attempt():
+    story = waiting_at_its_third_call(is_resumable=True).lost(Cause.HOST_SILENT).placed().lost(Cause.RESTORE_FAILED)
+
+    assert [(it.step, it.attempt) for it in story.opened_with_checkpoints().wants(e.Launch)] == [(1, 1)]

@@ -1,11 +1,13 @@
 # mypy: ignore-errors
-"""Runs in the sandbox: `mini`, with its two kinds of environment made to execute right here."""
+"""Runs in the sandbox: `mini`, with its two kinds of environment made to execute right here, and able to resume."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from itertools import takewhile
 from select import select
 
 import inside
@@ -19,6 +21,7 @@ inside.settle(
     MSWEA_GLOBAL_CONFIG_DIR=str(inside.FOLDER),
 )
 
+from minisweagent.agents.default import DefaultAgent  # noqa: E402
 from minisweagent.environments.docker import DockerEnvironment  # noqa: E402
 from minisweagent.environments.local import LocalEnvironment  # noqa: E402
 from minisweagent.models import get_model  # noqa: E402
@@ -28,6 +31,27 @@ LINGER = 2
 """Seconds for which `docker exec` waits for the output of what a command left in the background."""
 KEPT_BYTES = 2 * 2**20
 """At each end of a flood of output, which here would count against the task's memory."""
+
+
+class Agent(DefaultAgent):
+    """Its default agent, which goes on from a conversation if it is given one."""
+
+    def query(self):
+        if not self.n_calls and (given := inside.FOLDER / "conversation.json").exists():
+            self._resume(**json.loads(given.read_bytes()))
+            given.unlink()
+        return super().query()
+
+    def _resume(self, messages, answered, seconds):
+        self.messages, self.n_calls = messages, answered
+        self._start_time -= seconds
+        # Each reply that it refused left a user's message. So does a command's output, in text-based mode.
+        errors = sum(1 for _ in takewhile(lambda it: it["role"] == "user", reversed(messages)))
+        self.n_consecutive_format_errors = errors - (messages[-errors - 1]["role"] != "tool")
+
+    def save(self, path, *more):
+        """Writing the whole conversation at each step is the slowest part of a long rollout."""
+        return super().save(None if str(path) == os.devnull else path, *more)
 
 
 class Local(LocalEnvironment):
