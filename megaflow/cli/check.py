@@ -22,8 +22,9 @@ from megaflow.domain.grading import task_checks
 from megaflow.domain.grading.task_checks import CheckedRollout, Verdict
 from megaflow.exports import pinning
 from megaflow.schemas.errors import BadInput
+from megaflow.schemas.folders import expand
 from megaflow.schemas.rollouts import digest
-from megaflow.schemas.settings import Settings, expand
+from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import trajectory_key, work_folder
 from megaflow.tasksets import Loaded
 

@@ -10,7 +10,7 @@ from megaflow.domain.tokens.weight_history import WeightHistory
 from megaflow.projections.status import workers
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, MegaFlowError, as_bad_input
-from megaflow.schemas.settings import expand
+from megaflow.schemas.folders import expand
 from megaflow.schemas.topics import CONTROL
 
 LOOK_INTERVAL = 5.0

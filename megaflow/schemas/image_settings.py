@@ -1,11 +1,13 @@
 """The settings for getting, keeping and sharing images."""
 
+from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from megaflow.schemas.base import Section
 from megaflow.schemas.boot_settings import Origin
+from megaflow.schemas.folders import expand, machine_cache
 
 _HOST = r"[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?(:[0-9]{1,5})?"
 
@@ -33,6 +35,9 @@ class RegistrySettings(Section):
 
 
 class ImageSettings(Section):
+    store: Annotated[Path, AfterValidator(expand)] = Field(default_factory=lambda: machine_cache("image-store"))
+    """Where a host keeps the images of `local` sandboxes. Defaults to megaflow/image-store in ~/.cache, or for root in
+    /var/cache."""
     disk_budget_mb: int | None = Field(default=None, ge=1)
     """What the images that a host fetched may take together. Defaults to half of the disk that is free or theirs."""
     concurrent_pulls: int = Field(default=8, ge=1, le=256)

@@ -12,9 +12,10 @@ from megaflow.infra.clouds.ram_role import METADATA_VARIABLE, ROLE_VARIABLE
 from megaflow.infra.clouds.user_data import FOLDER, boot_script
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
+from megaflow.schemas.folders import expand
 from megaflow.schemas.machines import Offer, Order
 from megaflow.schemas.networks import Destination
-from megaflow.schemas.settings import Settings, expand
+from megaflow.schemas.settings import Settings
 
 CARRIED = (
     "bus",
@@ -108,6 +109,7 @@ def _on_ecs(settings: Settings) -> dict[str, object]:
     alibaba = fleet_of(settings).alibaba
     return {
         "sandbox": "docker",  # Or a host whose engine is down would start local sandboxes, outside the firewall.
+        "images__store": None,
         "s3__region": settings.s3.region or (alibaba and alibaba.region),
         "kafka__ca_file": settings.kafka.ca_file and f"{FOLDER}/{CA_FILE}",
     }

@@ -12,7 +12,8 @@ from megaflow.bus.stream import STANDING_TOPICS, Stream
 from megaflow.infra.blobs import Blobs
 from megaflow.schemas import topics
 from megaflow.schemas.errors import BadInput
-from megaflow.schemas.settings import Settings, expand
+from megaflow.schemas.folders import expand
+from megaflow.schemas.settings import Settings
 
 LOG_FILE = "log.sqlite"
 

@@ -24,6 +24,9 @@ class Blobs(Protocol):
     async def open(self, key: str) -> Spool | None:
         """As `get`, for a blob of any size."""
 
+    async def read(self, key: str, start: int, stop: int) -> bytes | None:
+        """As `get`, for those bytes alone. There must be some, and the blob must reach `start`."""
+
     async def download(self, key: str, target: Path) -> bool:
         """Copy a blob of any size to a file, in bounded memory. False, and no file, when there is no such blob."""
 

@@ -44,6 +44,9 @@ class FolderBlobs:
     async def open(self, key: str) -> Spool | None:
         return await self._off_loop(lambda: _open(self._path(key)))
 
+    async def read(self, key: str, start: int, stop: int) -> bytes | None:
+        return await self._off_loop(lambda: None if (blob := _open(self._path(key))) is None else blob[start:stop])
+
     async def download(self, key: str, target: Path) -> bool:
         return await self._off_loop(lambda: _copy(self._path(key), target))
 

@@ -95,6 +95,10 @@ class S3Blobs:
         spool = Spool()
         return spool if await self._read(key, spool.write) else None
 
+    async def read(self, key: str, start: int, stop: int) -> bytes | None:
+        parts: list[bytes] = []
+        return b"".join(parts) if await self._read(key, parts.append, Range=f"bytes={start}-{stop - 1}") else None
+
     async def download(self, key: str, target: Path) -> bool:
         with target.open("wb") as file:
             if not (found := await self._read(key, file.write)):
@@ -134,9 +138,9 @@ class S3Blobs:
                 await self._client.abort_multipart_upload(**upload)
             raise
 
-    async def _read(self, key: str, write: Callable[[bytes], object]) -> bool:
+    async def _read(self, key: str, write: Callable[[bytes], object], **options: str) -> bool:
         with self._as_outage(), suppress(self._client.exceptions.NoSuchKey):
-            reply = await self._client.get_object(Bucket=self._bucket, Key=self._full(key))
+            reply = await self._client.get_object(Bucket=self._bucket, Key=self._full(key), **options)
             async with reply["Body"]:
                 async for chunk in reply["Body"].iter_chunks(CHUNK_BYTES):
                     if reply["ContentLength"] > CHUNK_BYTES:

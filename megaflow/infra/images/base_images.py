@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from docker.errors import APIError
-
 from megaflow.infra.spool import Content, reader
 from megaflow.schemas.rollouts import digest
 
 LABEL = "megaflow.bases"
 MAX_DOCKERFILE_BYTES = 2**20
+CHECK_SECONDS = 600
+"""How often a host asks the registry whether the base of a built image has changed."""
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 
@@ -28,6 +28,8 @@ def named_in(context: Content) -> list[str]:
 
 def contents(client: Any, names: list[str]) -> dict[str, str]:
     """A hash for each that the engine has. Unlike an image's id, it is the same on every engine."""
+    from docker.errors import APIError  # It is slow to import, and local sandboxes do without.
+
     found = {}
     for name in names:
         with suppress(APIError):

@@ -1,8 +1,6 @@
 """Keeps the record true to the engine, and the images that we fetched within the disk budget."""
 
-import shutil
 import tempfile
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -12,16 +10,12 @@ import structlog
 from docker.errors import APIError, NotFound
 
 from megaflow.infra.docker_api import cause
-from megaflow.infra.images.cache_index import CachedImage, CacheIndex, disk_of, folder_for, short
-from megaflow.infra.images.eviction import Held, victims, weight
+from megaflow.infra.images.cache_index import CachedImage, CacheIndex, budget_for, disk_of, folder_for, short
+from megaflow.infra.images.eviction import victims, weight
 from megaflow.infra.images.layers import layer_ids, measure
 from megaflow.infra.images.names import as_tag, repository_of
 
 log = structlog.get_logger()
-
-AWAITED_SECONDS = 1800
-LISTED_IMAGES = 200
-LISTED_LAYERS = 24
 
 
 class ImageCache:
@@ -62,11 +56,6 @@ class ImageCache:
             return "megaflow" if entry and as_tag(name) in entry.tags else "user"
         return None
 
-    def expect(self, image: str, *, is_awaited: bool) -> None:
-        with self.record.exclusively("writing"):
-            if (entry := self.record.get(image)) and (is_awaited or entry.prefetched):
-                self.record.put(image, entry.model_copy(update={"prefetched": time.time() if is_awaited else None}))
-
     def tidy(self, client: Any) -> None:
         with self.record.exclusively("tidying"):
             entries = self.record.entries()  # Before the listing, which so has every image that they know.
@@ -78,17 +67,12 @@ class ImageCache:
             entries = {image: entry for image, entry in entries.items() if image in listed}
             for image in self._trim(client, entries, listed):
                 del entries[image]
-            self._list_held(entries)
-
-    def _list_held(self, entries: dict[str, CachedImage]) -> None:
-        latest_first = sorted(entries, key=self.record.last_use, reverse=True)
-        keyed = [(key, entries[image]) for image in latest_first for key in sorted(entries[image].keys)]
-        self.held = {key: list(entry.layers)[:LISTED_LAYERS] for key, entry in reversed(keyed[:LISTED_IMAGES])}
+            self.held = self.record.listing(entries)
 
     def _trim(self, client: Any, entries: dict[str, CachedImage], listed: dict[str, dict[str, Any]]) -> list[str]:
         ours = {image: entry for image, entry in entries.items() if _is_ours(entry, listed[image])}
         taken = weight(entry.layers for entry in ours.values())
-        budget = self._budget(taken)
+        budget = budget_for(self._budget_mb, self._disk, taken)
         if budget is None or taken <= budget:
             self.is_full = False
             return []
@@ -97,7 +81,10 @@ class ImageCache:
         free = self._layers_in(client, theirs)
         busy = {short(listed[image].get("ParentId") or "") for image in theirs}
         busy |= {short(container["ImageID"]) for container in client.containers(all=True)}
-        held = {image: self._held(image, entry, listed[image], image in busy) for image, entry in ours.items()}
+        held = {
+            image: self.record.as_held(image, entry, short(listed[image].get("ParentId") or ""), is_busy=image in busy)
+            for image, entry in ours.items()
+        }
 
         gone: list[str] = []
         needed: set[str] = set()
@@ -110,23 +97,12 @@ class ImageCache:
         self.is_full = is_over or any(held[image].is_awaited for image in gone)
         return gone
 
-    def _budget(self, taken: int) -> int | None:
-        if self._budget_mb:
-            return self._budget_mb * 2**20
-        return (shutil.disk_usage(self._disk).free + taken) // 2 if self._disk else None
-
     def _layers_in(self, client: Any, images: Collection[str]) -> set[str]:
         known = {image: self._layer_ids.get(image) for image in images}
         for image in (image for image, layers in known.items() if layers is None):
             known[image] = layer_ids(found) if (found := _inspect(client, image)) else []
         self._layer_ids = {image: layers or [] for image, layers in known.items()}
         return {layer for layers in self._layer_ids.values() for layer in layers}
-
-    def _held(self, image: str, entry: CachedImage, listed: dict[str, Any], is_busy: bool) -> Held:
-        with self.record.seizing(image) as is_seized:
-            is_busy = is_busy or not is_seized
-        is_awaited = time.time() - (entry.prefetched or 0) < AWAITED_SECONDS
-        return Held(entry.layers, self.record.last_use(image), short(listed.get("ParentId") or ""), is_busy, is_awaited)
 
     def _evict(self, client: Any, image: str, entry: CachedImage) -> bool:
         with self.record.seizing(image) as is_seized:

@@ -1,7 +1,8 @@
-"""What is known of one engine's images, in files that all of a user's processes share."""
+"""What is known of the images of one engine or store, in files that all of a user's processes share."""
 
 import fcntl
 import os
+import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -11,8 +12,13 @@ from typing import IO, Any
 
 from pydantic import BaseModel, ValidationError
 
+from megaflow.infra.images.eviction import Held
 from megaflow.infra.images.layers import Layers
 from megaflow.schemas.rollouts import digest
+
+AWAITED_SECONDS = 1800
+LISTED_IMAGES = 200
+LISTED_LAYERS = 24
 
 
 class CachedImage(BaseModel):
@@ -45,6 +51,13 @@ def disk_of(engine: dict[str, Any]) -> Path | None:
     return root if engine["Name"] == socket.gethostname() and os.access(root, os.F_OK) else None
 
 
+def budget_for(budget_mb: int | None, disk: Path | None, taken: int) -> int | None:
+    """In bytes. With no setting, images may take as much as is still free."""
+    if budget_mb:
+        return budget_mb * 2**20
+    return (shutil.disk_usage(disk).free + taken) // 2 if disk else None
+
+
 class Lease:
     """No process evicts the image while this is open. The kernel ends it if its holder dies."""
 
@@ -74,6 +87,12 @@ class CacheIndex:
         with self._locked(job, fcntl.LOCK_EX):
             yield
 
+    @contextmanager
+    def shared(self, job: str) -> Iterator[None]:
+        """Many may be in it at once, while nobody does that job."""
+        with self._locked(job, fcntl.LOCK_SH):
+            yield
+
     def entries(self) -> dict[str, CachedImage]:
         found = {path.stem: self.get(path.stem) for path in self._folder.glob("*.json")}
         return {image: entry for image, entry in found.items() if entry}
@@ -98,6 +117,23 @@ class CacheIndex:
             return (self._folder / image).stat().st_mtime_ns
         return 0
 
+    def expect(self, image: str, *, is_awaited: bool) -> None:
+        with self.exclusively("writing"):
+            if (entry := self.get(image)) and (is_awaited or entry.prefetched):
+                self.put(image, entry.model_copy(update={"prefetched": time.time() if is_awaited else None}))
+
+    def listing(self, entries: dict[str, CachedImage]) -> dict[str, list[str]]:
+        """What a host tells the scheduler: the images used last, by their keys, each with its lowest layers."""
+        latest_first = sorted(entries, key=self.last_use, reverse=True)
+        keyed = [(key, entries[image]) for image in latest_first for key in sorted(entries[image].keys)]
+        return {key: list(entry.layers)[:LISTED_LAYERS] for key, entry in reversed(keyed[:LISTED_IMAGES])}
+
+    def as_held(self, image: str, entry: CachedImage, parent: str = "", *, is_busy: bool = False) -> Held:
+        with self.seizing(image) as is_seized:
+            is_busy = is_busy or not is_seized
+        is_awaited = time.time() - (entry.prefetched or 0) < AWAITED_SECONDS
+        return Held(entry.layers, self.last_use(image), parent, is_busy, is_awaited)
+
     def lease(self, image: str) -> Lease:
         """It waits for an eviction that is under way, so the image may be gone by then."""
         while True:
@@ -115,11 +151,11 @@ class CacheIndex:
             yield False
             return
         with file:
-            yield True
+            yield bool(os.fstat(file.fileno()).st_nlink)
 
     def _locked(self, name: str, how: int) -> IO[bytes]:
         self._folder.mkdir(parents=True, exist_ok=True)  # A cache may be cleared at any time.
-        file = (self._folder / name).open("ab")
+        file = (self._folder / name).open("a+b")  # NFS gives a shared lock only to a reader.
         try:
             fcntl.flock(file, how)
         except OSError:

@@ -20,9 +20,12 @@ from megaflow.infra.images import base_images
 from megaflow.infra.images.build_lock import OpenBlobs, build_lock
 from megaflow.infra.images.cache import ImageCache
 from megaflow.infra.images.cache_index import Lease, short
+from megaflow.infra.images.lending import Loan
+from megaflow.infra.images.lending import LocalImage as LocalImage
 from megaflow.infra.images.names import pinned
-from megaflow.infra.images.pull_queue import PullQueue, PullTicket
-from megaflow.infra.images.transfers import Transfer, Transfers
+from megaflow.infra.images.pull_queue import PullQueue
+from megaflow.infra.images.retries import Transfer
+from megaflow.infra.images.transfers import Transfers
 from megaflow.infra.sandboxes import ImageUnavailable, Pack
 from megaflow.infra.spool import Content, reader
 from megaflow.schemas.files import Files
@@ -31,20 +34,9 @@ log = structlog.get_logger()
 
 SHARING_TRIES = 3
 """A host can do without the build repository, so it does not wait long for it."""
-BASE_CHECK_SECONDS = 600
-"""How often a host asks the registry whether the base of a built image has changed."""
 
 _STEP = re.compile(r" ---> ([0-9a-f]{12})\n")
 _BASE = re.compile(r"Status: Downloaded newer image for (\S+)")
-
-
-@dataclass(frozen=True)
-class LocalImage:
-    id: str
-    name: str
-    """With its digest, or else the id."""
-    config: dict[str, Any]
-    build_log: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +54,14 @@ class FetchContext:
     base_checks: dict[str, float] = field(default_factory=dict)
     """When each base image was last checked."""
 
+    @property
+    def held(self) -> dict[str, list[str]]:
+        return self.cache.held
+
+    @property
+    def is_full(self) -> bool:
+        return self.cache.is_full
+
     async def tidy(self) -> None:
         try:
             await self.api.call(self.cache.tidy)
@@ -70,17 +70,10 @@ class FetchContext:
 
 
 class Fetch:
-    def __init__(self, host: FetchContext, key: str, timeout: float) -> None:
-        self.ticket = PullTicket()
-        self.has_brought = False
-        self._host, self._key, self._timeout = host, key, timeout
-        self._leases: list[Lease] = []
+    def __init__(self, host: FetchContext, loan: Loan, key: str, timeout: float) -> None:
+        self._host, self._loan, self._key, self._timeout = host, loan, key, timeout
         self._made: dict[str, str | None] = {}
         """What the latest try has brought, by names or ids, each with the tag that it got."""
-
-    def release(self) -> None:
-        while self._leases:
-            self._leases.pop().close()
 
     async def pull(self, source: str) -> LocalImage:
         if image := await self._find(self._key, source):
@@ -113,8 +106,8 @@ class Fetch:
                     return
             self._made[source] = source
 
-        transfer = Transfer(f"pull {source}", request, resolve_repository_name(source)[0], self._timeout, tries)
-        await self._host.transfers.run(transfer, self._turn)
+        transfer = Transfer(f"pull {source}", resolve_repository_name(source)[0], self._timeout, tries)
+        await self._host.transfers.run(transfer, request, self._turn)
 
     async def _build(self, tar: Content) -> LocalImage:
         bases = await asyncio.to_thread(base_images.named_in, tar)
@@ -144,8 +137,8 @@ class Fetch:
                 for lease in steps:
                     lease.close()
 
-        transfer = Transfer("build the task's Dockerfile", request, None, self._timeout)
-        progress = await self._host.transfers.run(transfer, self._turn)
+        transfer = Transfer("build the task's Dockerfile", None, self._timeout)
+        progress = await self._host.transfers.run(transfer, request, self._turn)
         return replace(await self._require(self._key), build_log=progress.log)
 
     async def _pull_shared(self, shared: str) -> LocalImage | None:
@@ -172,7 +165,7 @@ class Fetch:
     async def _refresh_base(self, name: str) -> None:
         """Now and then, pull it again. A tag that the user has set is left as it is."""
         host, now = self._host, time.monotonic()
-        if host.base_checks.get(name, -math.inf) + BASE_CHECK_SECONDS < now and "@" not in name:
+        if host.base_checks.get(name, -math.inf) + base_images.CHECK_SECONDS < now and "@" not in name:
             host.base_checks[name] = now
             found = await host.api.call(partial(host.cache.holder, name=name))
             if found == "megaflow" or (not found and host.build_repository):
@@ -191,7 +184,7 @@ class Fetch:
 
         registry = resolve_repository_name(repository)[0]
         try:
-            await self._host.transfers.run(Transfer(f"push {shared}", request, registry, self._timeout, SHARING_TRIES))
+            await self._host.transfers.run(Transfer(f"push {shared}", registry, self._timeout, SHARING_TRIES), request)
         except ImageUnavailable as error:
             log.warning("other hosts must build this image too", cause=str(error))
 
@@ -199,20 +192,20 @@ class Fetch:
     async def _turn(self) -> AsyncIterator[None]:
         """It lasts until there is room again, which bounds by how much the budget is passed."""
         host = self._host
-        async with host.pulls.take(self.ticket):
+        async with host.pulls.take(self._loan.ticket):
             before = await host.api.call(host.cache.not_ours)
             try:
                 yield
             finally:
                 with suppress(*ENGINE_ERRORS):
                     await host.api.call(lambda client: self._enter(client, before))
-            if self.ticket.is_needed:  # While it is held, a prefetch would push out what is more useful.
+            if self._loan.ticket.is_needed:  # While it is held, a prefetch would push out what is more useful.
                 await host.tidy()
 
     def _enter(self, client: Any, before: set[str]) -> None:
         """Put on the record what the try has brought, the steps and bases of a failed build too."""
         made, self._made = self._made, {}
-        self.has_brought |= bool(made)
+        self._loan.has_brought |= bool(made)
         for name, tag in reversed(list(made.items())):
             with suppress(NotFound):
                 found = self._hold(client, name)
@@ -220,7 +213,7 @@ class Fetch:
 
     def _hold(self, client: Any, name: str) -> dict[str, Any]:
         image = client.inspect_image(name)["Id"]
-        self._leases.append(self._host.cache.record.lease(short(image)))
+        self._loan.leases.append(self._host.cache.record.lease(short(image)))
         return dict(client.inspect_image(image))  # It may have been evicted just before the lease.
 
     async def _find(self, *names: str) -> LocalImage | None:
@@ -233,8 +226,8 @@ class Fetch:
         for name in dict.fromkeys(names):
             with suppress(NotFound):
                 image = await self._host.api.call(partial(find, held_as=name))
-                while len(self._leases) > 1:  # The engine keeps an image's steps and base for it.
-                    self._leases.pop(0).close()
+                while len(self._loan.leases) > 1:  # The engine keeps an image's steps and base for it.
+                    self._loan.leases.pop(0).close()
                 return image
         return None
 

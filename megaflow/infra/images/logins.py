@@ -1,4 +1,4 @@
-"""The logins that the settings give for registries, in the form that the engine takes."""
+"""The logins that the settings give for registries."""
 
 import asyncio
 import math
@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import structlog
-from docker.auth import INDEX_NAME, INDEX_URL, resolve_index_name
 
 from megaflow.infra.clouds.alibaba import acr_login
+from megaflow.infra.images.names import HUB, registry_named
 from megaflow.schemas.errors import BadInput, MegaFlowError
 from megaflow.schemas.image_settings import RegistrySettings
 
@@ -30,7 +30,7 @@ class Login:
 
     @property
     def for_engine(self) -> dict[str, str]:
-        address = INDEX_URL if self.registry == INDEX_NAME else self.registry
+        address = "https://index.docker.io/v1/" if self.registry == HUB else self.registry
         return {"serveraddress": address, "username": self.username, "password": self.password}
 
 
@@ -40,7 +40,7 @@ class Logins:
         self._acr: dict[str, tuple[str, str, str | None]] = {}
         self._asking = asyncio.Lock()
         for host, settings in registries.items():
-            registry = resolve_index_name(host.removeprefix("registry-1.") if host.endswith(".docker.io") else host)
+            registry = registry_named(host)
             if settings.acr_instance:
                 self._acr[registry] = _region(host, settings), settings.acr_instance, settings.acr_endpoint
             else:

@@ -3,8 +3,18 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from megaflow.schemas.errors import BadInput
+
+HUB = "docker.io"
+
 _HUB = re.compile(r"^(index\.|registry-1\.)?docker\.io(/|$)")
 _REGISTRY = re.compile(r"(localhost|[^/]*[.:][^/]*)(?=/)")
+_NAME = re.compile(r"(\w[\w.-]*(:\d+)?/)?(\w[\w.-]*/)*\w[\w.-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.ASCII)
+
+
+def check_name(name: str) -> None:
+    if len(name) > 500 or not _NAME.fullmatch(name):
+        raise BadInput(f"{name[:200]!r} is no image's name")
 
 
 def mirrored(name: str, mirrors: Mapping[str, str]) -> str:
@@ -32,6 +42,20 @@ def as_tag(name: str) -> str:
     """One spelling for all that the engine takes for the same tag."""
     name = _in_full(name)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def canonical(name: str) -> str:
+    """As `as_tag`, for a name that may have a digest. Beside one, a tag means nothing."""
+    return f"{repository_of(name)}@{name.partition('@')[2]}" if "@" in name else as_tag(name)
+
+
+def registry_of(name: str) -> str:
+    return registry[0] if (registry := _REGISTRY.match(_in_full(name))) else HUB
+
+
+def registry_named(host: str) -> str:
+    """One spelling for Docker Hub's hosts."""
+    return HUB if _HUB.fullmatch(host) else host
 
 
 def _after(start: str, name: str) -> str | None:

@@ -10,12 +10,10 @@ from docker.errors import DockerException
 from docker.types.daemon import CancellableStream
 
 from megaflow.infra.docker_api import cause
+from megaflow.infra.images.retries import LOG_CHARACTERS
 from megaflow.schemas.text import ESCAPES
 
 EngineRequest = Callable[[docker.APIClient], Iterable[dict[str, Any]]]
-
-LOG_CHARACTERS = 16_000
-_LOG_LINES = 12
 
 
 class TransferProgress:
@@ -53,7 +51,3 @@ class TransferProgress:
         for response in self._responses:
             with suppress(OSError, AttributeError):  # It had ended already.
                 CancellableStream(iter(()), response).close()
-
-    def last_lines(self) -> str:
-        lines = [line.strip()[:200] for line in self.log.splitlines() if line.strip()][-_LOG_LINES:]
-        return f"; its log ends: {' | '.join(lines)}" if lines else ""

@@ -38,6 +38,13 @@ async def test_a_blob_comes_back_whole(blobs, size):
     assert await blobs.get("runs/demo/blob") == data
 
 
+async def test_a_range_of_a_blob_is_read_alone(blobs):
+    await blobs.put("packs/one", b"0123456789")
+    assert await blobs.read("packs/one", 2, 5) == b"234"
+    assert await blobs.read("packs/one", 8, 50) == b"89"
+    assert await blobs.read("packs/absent", 0, 1) is None
+
+
 @pytest.mark.parametrize("size", [0, 9_000_000])
 async def test_a_blob_is_downloaded_to_a_file_if_it_is_there(blobs, size, tmp_path):
     data, target = os.urandom(size), tmp_path / "target"

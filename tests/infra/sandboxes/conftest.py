@@ -6,7 +6,7 @@ import pytest_asyncio
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
-from tests.infra.sandboxes.registry import gate, real_registry  # noqa: F401
+from tests.infra.sandboxes.registry import gate, gate_without_engine, real_registry  # noqa: F401
 from tests.infra.sandboxes.rig import confirm_isolation, new_runtime, pack
 from tests.services import unavailable
 

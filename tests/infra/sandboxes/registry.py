@@ -109,6 +109,8 @@ class Gate:
         self.pulls = Counter()
         """By tag, in the order of their start."""
         self.downloads = Counter()
+        self.layers = {}
+        """By tag, the digests of their blobs."""
         self.holds = {}
         """Events that the pulls of these tags wait for."""
         self.refusal = lambda request: None
@@ -121,6 +123,7 @@ class Gate:
     def image(self, tag, mb=0):
         own = self._registry.add_layer(self.repository, {"own": os.urandom(mb * MB), "tag": tag})
         self._registry.add_image(self.repository, tag, [self._base, own])
+        self.layers[tag] = {self._base[1]["digest"], own[1]["digest"]}
         return f"{self.address}/{self.repository}:{tag}"
 
     def runtime(self, open_blobs=None, **settings):
@@ -149,12 +152,12 @@ class Gate:
 
 
 @pytest.fixture
-async def gate(real_registry, docker_engine, tmp_path, monkeypatch):
+async def gate_without_engine(real_registry, tmp_path, monkeypatch):
     """The test has a record of images of its own, and no login of Docker's."""
     (tmp_path / "config.json").write_text("{}")
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("DOCKER_HOST", docker_engine.host)
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
     async with aiohttp.ClientSession(auto_decompress=False) as client:
         gate, app = Gate(real_registry, client), web.Application(client_max_size=64 * MB)
         app.router.add_route("*", "/{path:.*}", gate.serve)
@@ -163,6 +166,12 @@ async def gate(real_registry, docker_engine, tmp_path, monkeypatch):
         await web.TCPSite(runner, "127.0.0.1", int(gate.address.partition(":")[2])).start()
         yield gate
         await runner.cleanup()
+
+
+@pytest.fixture
+async def gate(gate_without_engine, docker_engine, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", docker_engine.host)
+    yield (gate := gate_without_engine)
     for tag in await asyncio.to_thread(tags_of, docker_engine, gate):
         docker_engine.client.api.remove_image(f"{gate.address}/{gate.repository}:{tag}", force=True)
 

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from megaflow.infra.images import logins, transfers
+from megaflow.infra.images import logins, retries
 from megaflow.infra.sandboxes import ImageUnavailable
 from megaflow.infra.sandboxes.docker import PREFETCHES
 from megaflow.schemas.errors import BadInput
@@ -26,7 +26,7 @@ from tests.services.fakes.ram_services import ACR_INSTANCE, FakeServices
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(transfers, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ async def test_a_registry_that_is_out_of_reach_gets_a_few_tries(gate):
     async with gate.runtime() as runtime:
         with capture_logs() as logs, pytest.raises(ImageUnavailable, match="connection refused"):
             await use(runtime, image=f"127.0.0.1:{free_port()}/away:1")
-    assert [line["event"] for line in logs].count("trying again") == transfers.UNREACHABLE_TRIES - 1
+    assert [line["event"] for line in logs].count("trying again") == retries.UNREACHABLE_TRIES - 1
 
 
 async def test_a_token_is_kept_then_renewed_before_it_expires(gate, acr, monkeypatch):

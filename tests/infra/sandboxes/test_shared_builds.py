@@ -49,7 +49,7 @@ async def test_two_engines_that_want_one_dockerfile_at_once_build_it_once(
 
 @pytest.mark.parametrize("status", [403, 503])
 async def test_a_failed_push_does_not_fail_the_sandbox(gate, host, recipe, status, monkeypatch):
-    monkeypatch.setattr("megaflow.infra.images.transfers.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("megaflow.infra.images.retries.FIRST_PAUSE", 0.01)
     refused = []
 
     def refusal(request):
