@@ -10,6 +10,7 @@ from tests import services
 NEEDS = {
     "kafka": "a Kafka broker",
     "docker": "a Docker engine",
+    "images": "the Debian image, converted for local sandboxes",
     "s3": "an S3 server",
     "browser": "Chromium",
     "prometheus": "Prometheus or promtool",
@@ -20,6 +21,7 @@ NEEDS = {
 BY_FIXTURE = {
     "kafka_cluster": "kafka",
     "docker_engine": "docker",
+    "image_store": "images",
     "instance": "docker",
     "real_registry": "docker",
     "s3_server": "s3",
@@ -29,7 +31,7 @@ BY_FIXTURE = {
     "harbor_python": "download",
     "parse_asyncapi": "download",
 }
-BY_PARAMETER = ("kafka", "docker", "s3")
+BY_PARAMETER = ("kafka", "docker", "images", "s3")
 """Fixtures that serve several kinds of one thing have these among their parameters."""
 
 

@@ -57,8 +57,6 @@ def orders_of(
     sources: Sequence[str], run: str, settings: Settings, sandbox: SandboxKind | None, push: bool
 ) -> Iterator[TaskOrder]:
     """Read and check tasks only as far as asked: `BadInput` may come after some good ones."""
-    if push and settings.sandbox == "local":
-        raise BadInput("--push needs Docker: a local sandbox is no image")
     tasks = tasksets.load(sources, settings.filters, settings.slice)
     for count, loaded in enumerate(tasks, 1):
         check_size(count * settings.samples)

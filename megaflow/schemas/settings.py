@@ -29,6 +29,8 @@ from megaflow.schemas.models import Sampling
 from megaflow.schemas.repositories import Grading
 from megaflow.schemas.topics import DEFAULT_QUEUE
 
+USUAL_IMAGE = "python:3.12-slim"
+
 
 def _check_base_url(url: str) -> str:
     parts = urlsplit(url)
@@ -270,10 +272,12 @@ class SandboxSettings(BaseModel):
     """What a host runs, and the fleet that rents hosts."""
 
     sandbox: SandboxKind | None = None
-    """The kind of sandbox: `docker`, `local` or a plug-in's. Defaults to `docker` when an engine answers, and to
-    `local` otherwise. Given to `submit`, it asks for a host of that kind."""
-    default_image: str = "python:3.12-slim"
-    """The image for tasks that name none."""
+    """The kind of sandbox: `docker`, `local` or a plug-in's. By default a host gives each task the faster one that can
+    hold its limits. Given to `submit`, it asks for a host of that kind."""
+    sandboxes_dir: Annotated[Path, AfterValidator(expand)] | None = None
+    """A folder on a local disk for what `local` sandboxes write on their images. Defaults to /var/tmp or TMPDIR."""
+    default_image: str = USUAL_IMAGE
+    """The image for tasks that name none. Unless it is set, `--sandbox local` gives them the machine's programs."""
     capacity: Count | None = None
     """The most sandboxes on this host. In `run` and `up`, it defaults to `concurrency` plus the limits in `queues`. A
     host with a capacity goes by that count alone, unless `host` gives it sizes. Any other is filled by size."""

@@ -99,6 +99,7 @@ def _on_this_machine(settings: Settings) -> dict[str, object]:
     return {
         "home": settings.home,
         "scaffolds_dir": settings.scaffolds_dir,
+        "sandboxes_dir": settings.sandboxes_dir,
         "blobs": expand(Path(blobs)) if blobs and "://" not in blobs else blobs,
     }
 

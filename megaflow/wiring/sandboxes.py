@@ -1,9 +1,10 @@
 """The kinds of sandbox that are installed: the two built-in ones, and plug-ins under `megaflow.sandboxes`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -11,8 +12,12 @@ from megaflow.infra.sandboxes import Runtime
 from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.networks import Destination
-from megaflow.schemas.settings import Settings
+from megaflow.schemas.settings import USUAL_IMAGE, Settings
 from megaflow.wiring.deployment import open_blobs
+
+if TYPE_CHECKING:
+    from megaflow.infra.sandboxes.docker import DockerRuntime
+    from megaflow.infra.sandboxes.local import LocalRuntime
 
 PLUG_INS = "megaflow.sandboxes"
 
@@ -22,7 +27,7 @@ OpenRuntime = Callable[[Settings, str, str], AbstractAsyncContextManager[Runtime
 log = structlog.get_logger()
 
 
-def _docker(settings: Settings, label: str, host: str) -> AbstractAsyncContextManager[Runtime]:
+def _docker(settings: Settings, label: str, host: str) -> "DockerRuntime":
     from megaflow.infra.sandboxes.docker import DockerRuntime
 
     blobs, firewall = partial(open_blobs, settings), _firewall(settings)
@@ -30,9 +35,21 @@ def _docker(settings: Settings, label: str, host: str) -> AbstractAsyncContextMa
 
 
 def _local(settings: Settings, label: str, host: str) -> AbstractAsyncContextManager[Runtime]:
-    from megaflow.infra.sandboxes.local import LocalRuntime
+    return _local_runtime(settings, label, host, is_default_for_all=settings.default_image != USUAL_IMAGE)
 
-    return LocalRuntime(label, host, _firewall(settings))
+
+def _local_runtime(settings: Settings, label: str, host: str, *, is_default_for_all: bool) -> "LocalRuntime":
+    from megaflow.infra.images.local import LocalImages
+    from megaflow.infra.sandboxes.local import LocalImageOptions, LocalRuntime
+
+    blobs, firewall = partial(open_blobs, settings), _firewall(settings)
+    images = LocalImageOptions(
+        lambda namespace: LocalImages(namespace, settings.images, settings.image_mirrors, blobs, firewall),
+        settings.default_image,
+        is_default_for_all,
+        settings.sandboxes_dir,
+    )
+    return LocalRuntime(label, host, firewall, images)
 
 
 def _firewall(settings: Settings) -> Firewall:
@@ -65,15 +82,24 @@ def refuse_unknown_kind(kind: str) -> None:
 
 
 async def choose_runtime(stack: AsyncExitStack, settings: Settings, label: str, host: str) -> Runtime:
-    """The kind that the settings name, or else Docker if its engine answers, or else local sandboxes."""
-
-    def start(kind: str) -> Awaitable[Runtime]:
-        return stack.enter_async_context(open_runtime(kind, settings, label, host))
-
+    """The kind that the settings name. Otherwise both, if Docker answers and local sandboxes can hold every limit."""
     if settings.sandbox:
-        return await start(settings.sandbox)
+        return await stack.enter_async_context(open_runtime(settings.sandbox, settings, label, host))
     try:
-        return await start("docker")
+        docker = await stack.enter_async_context(_docker(settings, label, host))
     except BadInput as reason:
         log.debug("using local sandboxes", reason=str(reason))
-        return await start("local")
+        return await stack.enter_async_context(_local(settings, label, host))
+
+    async with AsyncExitStack() as trial:
+        try:
+            local = await trial.enter_async_context(_local_runtime(settings, label, host, is_default_for_all=True))
+            if shortfalls := local.shortfalls():
+                raise BadInput("; ".join(shortfalls))
+        except BadInput as reason:
+            log.debug("using Docker", reason=str(reason))
+            return docker
+        from megaflow.infra.sandboxes.fastest import FastestRuntime
+
+        stack.push_async_exit(trial.pop_all())
+        return FastestRuntime(local, docker)

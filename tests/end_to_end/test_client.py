@@ -380,7 +380,7 @@ async def test_what_other_processes_can_never_serve_is_refused_before_anything_i
             ("tasks", {"model": "policy"}, "no endpoint for the model 'policy'"),
             ("tasks", {"model": "text", "samples": 5000}, "from 1 to 4096"),
             ("huge", {"model": "text"}, "64000 MB of memory .* more than any host"),
-            ("image", {"model": "text"}, "needs Docker"),
+            ("image", {"model": "text"}, "cannot run its image"),
             ("tasks", {"model": "text", "mode": "ephemeral"}, "needs a fleet"),
             ("tasks", {"model": "text", "base_url": engine.url}, "base_url is not a setting of a run: give it to"),
             ("tasks", {"model": "text", "temperature": -1}, "sampling.temperature"),

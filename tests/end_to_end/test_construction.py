@@ -108,9 +108,9 @@ def test_the_example_gives_a_row_with_a_digest_and_derived_tests(row, registry):
     assert row["problem_statement"] == "Make add() add"
 
 
-@pytest.mark.parametrize(("sandbox", "complaint"), [("local", "needs Docker"), ("docker", "setting image_repository")])
-def test_a_push_with_nowhere_to_go_is_refused(megaflow, sandbox, complaint):
-    done = megaflow("run", "examples", "--agent", "nop", "--push", sandbox=sandbox)
+@pytest.mark.parametrize(("to", "complaint"), [("some.test/a", "cannot be pushed"), ("", "setting image_repository")])
+def test_a_push_with_nothing_to_send_or_nowhere_to_go_is_refused(megaflow, to, complaint):
+    done = megaflow("run", "examples", "--agent", "nop", "--push", sandbox="local", image_repository=to)
 
     assert (done.returncode, complaint in done.err) == (2, True), done.err
 

@@ -206,7 +206,7 @@ BAD_INPUT = {
     "no tests": (["untested", "--agent", "nop"], "test.sh"),
     "one name twice": (["answer", "answer", "--agent", "nop"], "two tasks are named"),
     "no solution": (["unsolved", "--agent", "oracle"], "no solution"),
-    "an image": (["imaged", "--agent", "nop"], "needs Docker"),
+    "an image": (["imaged", "--agent", "nop"], "cannot run its image"),
     "no agent": (["answer"], "--model"),
     "unknown agent": (["answer", "--agent", "hal"], "bash, claude-code, mini-swe-agent"),
     "no endpoint": (["answer", "--model", "m"], "--base-url"),

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+NO_IMAGES = "/dev/null/sandboxes"
+"""With this folder, local sandboxes run no images, so a task's image is never looked for in a public registry."""
 NOT_INHERITED = ("MEGAFLOW_", "OPENAI_", "ANTHROPIC_", "PYTHONDONTWRITEBYTECODE")
 
 
@@ -64,8 +66,8 @@ class MegaFlow:
     def __init__(self, folder, **settings):
         self.folder = Path(folder)
         self.home = self.folder / "home"
-        self.settings = {"home": self.home, "sandbox": "local", **settings}
-        self.variables = {}
+        self.settings = {"home": self.home, "sandbox": "local", "sandboxes_dir": NO_IMAGES, **settings}
+        self.variables = {"DOCKER_HOST": f"unix://{self.folder}/no-engine"}
         self._processes = []
 
     def __enter__(self):
@@ -80,6 +82,11 @@ class MegaFlow:
     def use_docker(self, engine):
         self.settings |= {"sandbox": "docker", "default_image": engine.image}
         self.variables["DOCKER_HOST"] = engine.host
+
+    def use_local_images(self, store):
+        """The deployment's own blob store stays empty: the host's store has the image."""
+        self.settings |= {"sandbox": "local", "sandboxes_dir": None, "default_image": store.image}
+        self.settings["images__store"] = store.store
 
     def use_model(self, model):
         self.settings |= {"model": "scripted", "base_url": model.url}

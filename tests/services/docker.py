@@ -140,7 +140,7 @@ class DockerEngine:
             return
         repository, tag = IMAGE.split(":")
         if self.is_own or ROOT_FILES.exists():
-            self.client.api.import_image(str(_root_files()), repository, tag)
+            self.client.api.import_image(str(root_files()), repository, tag)
             return
         try:  # debootstrap needs root, and a user's engine can pull.
             self.client.images.pull("python", "3.11-bookworm").tag(repository, tag)
@@ -149,7 +149,7 @@ class DockerEngine:
 
 
 @installing("image")
-def _root_files():
+def root_files():
     if not ROOT_FILES.exists():
         _bootstrap()
     return ROOT_FILES

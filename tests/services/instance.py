@@ -16,7 +16,7 @@ import pytest
 
 from tests.services import unavailable
 from tests.services.cli import wait_until
-from tests.services.docker import IMAGE, _root_files
+from tests.services.docker import IMAGE, root_files
 from tests.services.fakes.ram_metadata import Metadata
 
 # All are from the ranges that are set aside for documentation.
@@ -164,7 +164,7 @@ class Instance:
             lambda: not self.run("docker version", check=False).returncode or "failed to start" in log.read_text()
         )
         assert "failed to start" not in log.read_text(), log.read_text()[-1000:]
-        self.run(f"docker image inspect {IMAGE} || docker import {_root_files()} {IMAGE}")
+        self.run(f"docker image inspect {IMAGE} || docker import {root_files()} {IMAGE}")
 
 
 def _within(pid, make):

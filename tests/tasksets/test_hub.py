@@ -171,4 +171,4 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(told):
 def test_the_command_line_reads_from_hf_endpoint(megaflow, hub):
     megaflow.variables |= hub.variables
 
-    assert "the task 'dev' needs Docker" in megaflow("run", "hf:we/carded:dev", "--agent", "nop").err
+    assert "the task 'dev' cannot run here" in megaflow("run", "hf:we/carded:dev", "--agent", "nop").err

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from megaflow.infra.namespace.client import UserNamespace
 from megaflow.infra.sandboxes import ImageUnavailable, Pack, SandboxLost
 from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.schemas.containers import build_key
-from megaflow.schemas.errors import BadInput, as_bad_input
+from megaflow.schemas.errors import BadInput, Outage, as_bad_input
 from megaflow.schemas.files import Files
 from megaflow.schemas.image_settings import ImageSettings
 
@@ -112,6 +112,15 @@ class LocalImages:
         """Convert it into the blob store. With no name, the image keeps the one that it has in the archive."""
         with as_bad_input(path, BadLayer, BadInput):
             return await (await self._open()).lookup.import_archive(path, name)
+
+    async def is_converted(self, key: str) -> bool:
+        """Whether the deployment or this host has an image of that name, or from that Dockerfile."""
+        with suppress(BadInput, Outage, OSError):
+            return bool(await (await self._open()).lookup.stored(key))
+        return False
+
+    async def push(self, image: StoredImage, upper: int, left_out: list[str], name: str) -> str:
+        raise ImageUnavailable("local sandboxes are not pushed")
 
     async def tidy(self) -> None:
         try:

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from megaflow.infra.namespace.system_calls import CLONE_FS, call
 
@@ -26,3 +27,19 @@ def inside(folder: int) -> Iterator[None]:
         os.chroot(".")
         os.close(root)
         sys.meta_path[:] = finders
+
+
+def exchange_texts(folder: int, written: Mapping[str, str], read: Sequence[str]) -> list[str]:
+    """Write some small files in that folder where that is possible, and read others. A missing one is empty."""
+    with inside(folder):
+        for path, text in written.items():
+            with suppress(OSError):
+                Path(path).parent.mkdir(exist_ok=True)
+                Path(path).unlink(missing_ok=True)
+                Path(path).write_bytes(text.encode())
+        return [_start_of(path) if path.is_file() else "" for path in map(Path, read)]
+
+
+def _start_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return file.read(2**20).decode(errors="replace")

@@ -22,7 +22,7 @@ from megaflow.schemas.errors import MegaFlowError
 
 T = TypeVar("T")
 
-IDLE_WORKERS = 8
+IDLE_WORKERS = 16
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; import megaflow.infra.namespace.server as s; s.main(int(sys.argv[1]))"
 

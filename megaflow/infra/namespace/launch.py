@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import resource
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from megaflow.infra.images.store.stubs import mount_trees
 from megaflow.infra.namespace import system_calls as system
 from megaflow.infra.namespace.ids import IdMap
 
@@ -24,20 +26,21 @@ class Overlay(NamedTuple):
 
 class Launch(NamedTuple):
     command: Sequence[str]
-    variables: dict[str, str]
-    descriptors: Sequence[int]
+    variables: dict[str, str] = {}
+    descriptors: Sequence[int] = ()
     """They become 0, 1, 2 and so on."""
     cgroups: Sequence[int] = ()
     """Descriptors of the files by which it joins them."""
     overlay: Overlay | None = None
-    network: int | None = None
-    """A descriptor of the network namespace to join."""
-    groups: Sequence[int] = ()
+    joined: Sequence[int] = ()
+    """Descriptors of namespaces to join."""
+    limits: Mapping[int, int] = {}
+    """By `resource`'s numbers."""
 
 
 def launch(wanted: Launch, ids: IdMap) -> int:
-    """Return its process id. With an overlay and no network to join, it has a user namespace of its own."""
-    is_nested = bool(wanted.overlay) and wanted.network is None
+    """Return its process id. With an overlay and nothing to join, it has a user namespace of its own."""
+    is_nested = bool(wanted.overlay) and not wanted.joined
     flags = system.CLONE_PARENT | system.CLONE_NEWUSER * is_nested | system.CLONE_NEWNS * bool(wanted.overlay)
     if wanted.overlay:
         os.fchdir(wanted.overlay.store)  # Unlike a descriptor, the working folder follows into a new mount namespace.
@@ -68,10 +71,10 @@ def _become(wanted: Launch) -> None:
         os.write(entrance, b"0")
     if wanted.overlay:
         _mount(wanted.overlay)
-    if wanted.network is not None:
-        system.call("setns", wanted.network, system.CLONE_NEWNET)
-    if wanted.groups:
-        os.setgroups(wanted.groups)
+    for namespace in wanted.joined:
+        system.call("setns", namespace, 0)
+    for kind, most in wanted.limits.items():
+        resource.setrlimit(kind, (most, most))
     for ignored in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
     os.chdir("/")
@@ -86,7 +89,8 @@ def _mount(overlay: Overlay) -> None:
     folder = Path(overlay.folder)
     for each in (folder, folder / "upper", folder / "work"):
         each.mkdir(0o755)
-    options = f"lowerdir={overlay.lowerdir},upperdir={folder}/upper,workdir={folder}/work,userxattr,volatile"
+    lowerdir = mount_trees(overlay.lowerdir)
+    options = f"lowerdir={lowerdir},upperdir={folder}/upper,workdir={folder}/work,userxattr,volatile"
     system.call("mount", b"overlay", bytes(folder), b"overlay", 0, os.fsencode(options))
     for point in map(Path, overlay.mount_points):  # Bubblewrap would follow a link while the machine is in reach.
         for path in (point, *point.parents[:-1]):

@@ -13,7 +13,10 @@ from megaflow.infra.namespace.ids import IdMap
 from megaflow.infra.namespace.messages import receive, send
 
 MODULES = [
+    "megaflow.infra.checkpoints.operations",
+    "megaflow.infra.images.store.operations",
     "megaflow.infra.namespace.chroot",
+    "megaflow.infra.namespace.disk_usage",
     "megaflow.infra.namespace.launch",
 ]
 """Those whose functions the host calls. They are imported first, since the namespace's root may not be able to."""

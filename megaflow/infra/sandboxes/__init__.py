@@ -36,6 +36,20 @@ class Download(NamedTuple):
     is_whole: bool
 
 
+class Changes(NamedTuple):
+    """The newest layer of a checkpoint."""
+
+    tar: Content
+    kept: int
+    """How many layers of the checkpoint before it come first. It holds what the others held."""
+    size: int
+    """Of all files that differ from the image."""
+    written: list[str]
+    removed: list[str]
+    processes: list[str]
+    obstacle: str | None
+
+
 class ImageUnavailable(MegaFlowError):
     """The image would not pull or build, cannot hold a shell, or does not get ready."""
 
@@ -84,6 +98,8 @@ class Sandbox(Shell, Protocol):
     """What the agent's user has in a terminal. The held-open shell starts with them, and commands apart do not."""
     network_limit: str | None
     """If the task asks for the network, what it does not get of it, and why."""
+    checkpoint_base: str
+    """A checkpoint can be restored in a sandbox that has the same."""
 
     @property
     def cpu_wait(self) -> float:
@@ -110,6 +126,18 @@ class Sandbox(Shell, Protocol):
 
     async def count_unreachable(self) -> int:
         """How often its processes have tried an address that `network_limit` keeps from them."""
+
+    async def track_changes(self) -> None:
+        """Note what it holds now. This and the next two raise `NoCheckpoint`, as a kind that has none always does."""
+
+    async def checkpoint(self, notes: Mapping[str, str], limit: int) -> Changes | None:
+        """What has changed in its files, shell and processes since the last call. The first gives all that differs.
+
+        It may be called while a command runs apart. `limit` is in bytes.
+        """
+
+    async def restore(self, layers: Sequence[Content]) -> dict[str, str]:
+        """Become what these gzipped layers hold, and return their notes. No command may have run in it."""
 
     async def push(self, name: str) -> str:
         """Push its files as an image, and return the name with its digest. Raises `ImageUnavailable`."""

@@ -55,6 +55,11 @@ class Accounts:
         others = [] if group else [row[2] for row in groups if name in row[3].split(",")]
         return Account(int(uid), int(gid), tuple(map(int, dict.fromkeys([gid, *others]))), name, home or "/")
 
+    def may_sudo(self, account: Account, sudoers: str) -> bool:
+        groups = [f"%{row[0]}" for row in _rows(self.group, 4, numbers=(2,)) if int(row[2]) in account.groups]
+        granted = {name for line in sudoers.splitlines() if "=" in line for name in line.split()[0].split(",")}
+        return not granted.isdisjoint(["ALL", account.name, *groups])
+
 
 def _rows(text: str, width: int, numbers: tuple[int, ...]) -> list[list[str]]:
     rows = (line.strip().split(":") for line in text.splitlines())

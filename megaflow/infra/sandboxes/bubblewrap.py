@@ -1,21 +1,25 @@
 """One bubblewrap process: what it shows of the machine, its limits, and why it ended."""
 
 import asyncio
-import json
 import os
 import platform
+import re
+import resource
 import signal
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import IO, Any
 
+from megaflow.infra.namespace.client import Descriptor, UserNamespace
+from megaflow.infra.namespace.launch import Launch
 from megaflow.infra.sandboxes import Mounts, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.cgroups import Cgroup, Cgroups
 from megaflow.infra.sandboxes.firewall import Firewall
-from megaflow.infra.sandboxes.pipes import Pipes
+from megaflow.infra.sandboxes.pipes import Pipes, Process, spawn, start_in
 from megaflow.infra.sandboxes.seccomp import system_call_filter
 from megaflow.infra.sandboxes.slirp import Slirp
 from megaflow.infra.sandboxes.supervisor import COMMAND
@@ -35,6 +39,13 @@ _VARIABLES = {
     "USER": "root",
     "LANG": "C.UTF-8",
 }
+_ROOTS_CAPABILITIES = [
+    "AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP", "SETGID",
+    "SETPCAP", "SETUID", "SYS_CHROOT",
+]  # fmt: skip
+"""Docker's, without devices and packet sockets. They count only in the sandbox's user namespace."""
+_PROCESSORS = "/sys/devices/system/cpu"
+MOUNT_POINTS = ("/proc", "/dev", "/sys")
 
 
 @dataclass(frozen=True)
@@ -42,35 +53,93 @@ class Bubblewrap:
     """A way to call bwrap that works on this machine."""
 
     path: str
+    namespace: UserNamespace | None
+    """It is started from there if possible. Some systems allow user namespaces to bwrap alone."""
     as_nobody: bool
-    """Root's sandboxes belong to `nobody` where that is allowed: a process limit does not bind root."""
+    """Root's sandboxes belong to another user where that is allowed: a process limit does not bind root."""
     can_size: bool
     can_disable_userns: bool
     cgroups: Cgroups
 
     @property
     def user(self) -> int | None:
+        """Whom its sandboxes belong to, if not to this user."""
+        if self.namespace and not os.geteuid():
+            return self.namespace.ids.root_outside[0]
         return NOBODY if self.as_nobody else None
+
+    @property
+    def has_users(self) -> bool:
+        return bool(self.namespace and self.namespace.ids.has_range)
+
+    @property
+    def caps_processes(self) -> bool:
+        """Before Linux 5.14 the limit would count the user's processes outside the sandbox too."""
+        kernel = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+        return kernel >= (5, 14) and bool(self.user or os.geteuid())
+
+    def limits(self, memory_mb: int, processes: int) -> dict[int, int]:
+        """For each process, by `resource`'s numbers."""
+        limits = {resource.RLIMIT_CORE: 0}
+        if "memory" not in self.cgroups.parents:
+            # Runtimes reserve far more address space than they use, so the limit is on writable memory.
+            limits[resource.RLIMIT_DATA] = memory_mb * 2**20
+        if self.caps_processes:
+            limits[resource.RLIMIT_NPROC] = processes
+        return limits
 
     @cached_property
     def _shown(self) -> list[str]:
         return _machine_files()
 
-    def arguments(self, environment: Environment, mounts: Mounts) -> list[str]:
+    def on_machine(self, environment: Environment, mounts: Mounts) -> list[str]:
+        """The options for a sandbox that is made of this machine's programs."""
         # Files are memory. Room is left beside them, so that a full disk is an error and not the sandbox's end.
         space_mb = min(environment.memory_mb * 3 // 4, environment.storage_limit_mb)
-        size = ["--size", str(space_mb * 2**20)] if self.can_size else []
         return [
-            *(self.path, "--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL"),
-            *("--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"),
+            *("--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL"),
             *(["--disable-userns"] if self.can_disable_userns else []),
-            *(*size, "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev"),
-            *(*size, "--tmpfs", "/dev/shm", "--remount-ro", "/dev"),
-            *("--dir", "/tmp", "--dir", "/var/tmp", "--dir", "/root", "--dir", "/etc", "--chdir", "/"),
+            *(*self._size(space_mb), "--tmpfs", "/", *self._common(space_mb, mounts)),
+            *("--dir", "/tmp", "--dir", "/var/tmp", "--dir", "/root", "--dir", "/etc"),
             *self._shown,
-            *(word for target, source in mounts.items() for word in ("--ro-bind", str(source), target)),
-            *COMMAND,
         ]
+
+    def on_image(self, root: str, variables: Mapping[str, str], memory_mb: int, mounts: Mounts) -> list[str]:
+        """For one whose overlay is at `root`. The image's variables must not reach bwrap itself."""
+        return [
+            *("--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try", "--cap-drop", "ALL"),
+            *(word for name in _ROOTS_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")),
+            *("--bind", root, "/", *self._common(memory_mb * 3 // 4, mounts), "--chmod", "1777", "/dev/shm"),
+            *("--tmpfs", "/sys", "--ro-bind-try", _PROCESSORS, _PROCESSORS, "--remount-ro", "/sys"),
+            *(word for name in _VARIABLES if name != "PATH" for word in ("--unsetenv", name)),
+            *(word for name, value in variables.items() for word in ("--setenv", name, value)),
+        ]
+
+    def _common(self, shared_mb: int, mounts: Mounts) -> list[str]:
+        return [
+            *("--die-with-parent", "--new-session", "--hostname", "sandbox", "--chdir", "/", "--proc", "/proc"),
+            *("--dev", "/dev", *self._size(shared_mb), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"),
+            *(word for target, source in mounts.items() for word in ("--ro-bind", str(source), target)),
+        ]
+
+    def _size(self, megabytes: int) -> list[str]:
+        return ["--size", str(megabytes * 2**20)] if self.can_size else []
+
+    def start(self, wanted: Launch, passed: Mapping[str, int], ends: Sequence[int]) -> Process:
+        """`wanted` has bwrap's arguments as its command, and `passed` has the options that take a descriptor."""
+        numbers = range(3, 3 + len(passed)) if self.namespace else passed.values()
+        command = [self.path, *(str(it) for option in zip(passed, numbers, strict=True) for it in option)]
+        command += wanted.command
+        if self.namespace:
+            whole = wanted._replace(command=command, variables=_VARIABLES)
+            return start_in(self.namespace, whole, [*ends, *passed.values()])
+
+        if wanted.cgroups:
+            script = "".join(f"echo 0 >&{it} && exec {it}>&- && " for it in wanted.cgroups) + 'exec "$@"'
+            command = ["bash", "-p", "-c", script, "bwrap", *command]
+        user = self.user
+        identity: dict[str, Any] = {"user": user, "group": user, "extra_groups": [] if user else None}
+        return spawn(command, ends, env=_VARIABLES, pass_fds=[*wanted.cgroups, *passed.values()], **identity)
 
 
 def _machine_files() -> list[str]:
@@ -86,44 +155,64 @@ def _machine_files() -> list[str]:
     return arguments
 
 
-class Namespaces(Pipes):
-    """Made in the event loop's thread, because bwrap dies with the thread that started it."""
+def file_of(content: bytes) -> IO[bytes]:
+    file = TemporaryFile(buffering=0)  # noqa: SIM115 (conda's Python has no os.memfd_create)
+    os.pwrite(file.fileno(), content, 0)
+    return file
 
-    def __init__(self, bubblewrap: Bubblewrap, environment: Environment, mounts: Mounts) -> None:
-        self._cgroup = Cgroup(bubblewrap.cgroups)
-        self._slirp: Slirp | None = None
-        self._is_disconnected = False
-        try:
-            with ExitStack() as stack:
-                self._start(stack, bubblewrap, environment, mounts)
-        except OSError:
-            self._cgroup.remove(within=0)
-            raise
 
-    def _start(self, stack: ExitStack, bubblewrap: Bubblewrap, environment: Environment, mounts: Mounts) -> None:
-        entrances = self._cgroup.create(environment.memory_mb, environment.cpus)
-        joins = [stack.enter_context(path.open("wb")).fileno() for path in entrances]
-        command = bubblewrap.arguments(environment, mounts)
-        self._info = TemporaryFile(buffering=0)  # noqa: SIM115 (conda's Python has no os.memfd_create)
-        passed = {"--info-fd": self._info.fileno()}
-        if code := system_call_filter(platform.machine()):
-            passed["--seccomp"] = stack.enter_context(TemporaryFile(buffering=0)).fileno()  # noqa: SIM115
-            os.pwrite(passed["--seccomp"], code, 0)
-        command[1:1] = [str(word) for option in passed.items() for word in option]
-        if joins:
-            script = "".join(f"echo 0 >&{it} && exec {it}>&- && " for it in joins) + 'exec "$@"'
-            command = ["bash", "-p", "-c", script, "bwrap", *command]
+class Confined(Pipes):
+    """One bwrap, in its control group and behind the filter of system calls.
 
-        user = bubblewrap.user
-        identity: dict[str, Any] = {"user": user, "group": user, "extra_groups": [] if user else None}
-        super().__init__(command, user, env=_VARIABLES, pass_fds=[*joins, *passed.values()], **identity)
+    It is made in the event loop's thread, because bwrap dies with the thread that started it.
+    """
+
+    def __init__(
+        self, bubblewrap: Bubblewrap, wanted: Launch, cgroup: Cgroup, passed: Mapping[str, int] | None = None
+    ) -> None:
+        self._cgroup, self._first_pid = cgroup, 0
+        with ExitStack() as stack:
+            joins = [Descriptor(stack.enter_context(path.open("wb")).fileno()) for path in cgroup.entrances]
+            self._info = file_of(b"")
+            passed = {"--info-fd": self._info.fileno(), **(passed or {})}
+            is_alone = bool(wanted.overlay or wanted.joined) and not bubblewrap.has_users
+            if code := system_call_filter(platform.machine(), ignores_chown=is_alone):
+                passed["--seccomp"] = stack.enter_context(file_of(code)).fileno()
+            super().__init__(partial(bubblewrap.start, wanted._replace(cgroups=joins), passed), bubblewrap.user)
 
     @property
     def first_pid(self) -> int:
-        """Known once that process has answered a request."""
-        if self._info.closed:
+        """It is 0 until bwrap has made that process."""
+        if self._input.closed:
             raise SandboxLost("the sandbox was closed")
-        return int(json.loads(os.pread(self._info.fileno(), 4096, 0))["child-pid"])
+        if not self._first_pid and (found := re.search(rb'"child-pid": (\d+)\D', os.pread(self._info.fileno(), 99, 0))):
+            self._first_pid = int(found[1])
+            self._info.close()
+        return self._first_pid
+
+    async def remove(self) -> None:
+        self._kill()
+        self._close_input()
+        self._info.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(10):
+                await self._ended.wait()
+        await self.status(within=5)
+
+
+class Namespaces(Confined):
+    """A sandbox's own, with its network."""
+
+    def __init__(self, bubblewrap: Bubblewrap, environment: Environment, wanted: Launch) -> None:
+        self._slirp: Slirp | None = None
+        self._is_disconnected = False
+        cgroup = Cgroup(bubblewrap.cgroups)
+        try:
+            cgroup.create(environment.memory_mb, environment.cpus)
+            super().__init__(bubblewrap, wanted._replace(command=[*wanted.command, "--as-pid-1", *COMMAND]), cgroup)
+        except OSError:
+            cgroup.remove(within=0)
+            raise
 
     async def connect(self, firewall: Firewall) -> None:
         self._slirp = Slirp()
@@ -134,7 +223,7 @@ class Namespaces(Pipes):
         self._kill()
 
     async def blame(self, symptom: str, *, ended: bool) -> SandboxLost | SandboxWrecked:
-        status = await self._status(within=5 if ended else 0.1)
+        status = await self.status(within=5 if ended else 0.1)
         if self._is_disconnected:
             return SandboxLost("the sandbox's slirp4netns ended")
         # Only a signal from outside reaches bwrap, or kills a PID 1.
@@ -144,22 +233,12 @@ class Namespaces(Pipes):
             return SandboxLost("the sandbox was killed from outside")
         if ended and self._last_output.startswith(b"bwrap: ") and status == 1:
             symptom = self._last_output.decode(errors="replace").partition("\n")[0]
+            symptom = "the image needs bash" if "execvp bash" in symptom else symptom
         return SandboxWrecked(f"the sandbox is unusable: {symptom}")
 
     async def remove(self) -> None:
         self._kill()
-        self._close_input()
-        self._info.close()
         if self._slirp:
             await self._slirp.close()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(10):
-                await self._ended.wait()
-        await self._status(within=5)
+        await super().remove()
         await asyncio.to_thread(self._cgroup.remove, within=5)
-
-    def _kill(self) -> None:
-        if self._process.poll() is None:
-            # All of its group: a child that bwrap has only just made would wait for its word for ever.
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)

@@ -56,9 +56,10 @@ class Cgroup:
     def __init__(self, cgroups: Cgroups) -> None:
         name = f"{_PREFIX}{int(time.time())}-{secrets.token_hex(6)}"
         self._folders = {controller: parent / name for controller, parent in cgroups.parents.items()}
+        self.entrances: list[Path] = []
+        """The files to which a process writes 0 in order to join, once it is created."""
 
-    def create(self, memory_mb: int, cpus: float) -> list[Path]:
-        """Return the files to which a process writes 0 in order to join."""
+    def create(self, memory_mb: int, cpus: float) -> None:
         size, quota = memory_mb * 2**20, round(cpus * _PERIOD)
         entrances = {}
         for controller, folder in self._folders.items():
@@ -72,7 +73,7 @@ class Cgroup:
                 name, value = ("cpu.max" if is_v2 else "cpu.cfs_quota_us"), quota
             with suppress(OSError):  # The kernel does not count swap, or the parent's own quota is lower.
                 (folder / name).write_text(str(value))
-        return list(entrances.values())
+        self.entrances = list(entrances.values())
 
     @property
     def has_run_out_of_memory(self) -> bool:

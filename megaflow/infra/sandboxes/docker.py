@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
+from operator import methodcaller
 from typing import Any, Self
 
 import structlog
@@ -19,15 +20,16 @@ from megaflow.infra.images.logins import Logins
 from megaflow.infra.images.provider import Images
 from megaflow.infra.images.pull_queue import PullQueue
 from megaflow.infra.images.transfers import Transfers
-from megaflow.infra.sandboxes import ImageUnavailable, Mounts, Pack, Sandbox, SandboxLost, helper_image
+from megaflow.infra.sandboxes import Mounts, Pack, Sandbox, SandboxLost, helper_image
 from megaflow.infra.sandboxes.container import SandboxContainer, remove_container
 from megaflow.infra.sandboxes.docker_sandbox import RESOLV_CONF, DockerContext, DockerSandbox
 from megaflow.infra.sandboxes.firewall import CLOSED, Firewall, find_program
 from megaflow.infra.sandboxes.helper import Helper
-from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox
+from megaflow.infra.sandboxes.shell import ShellSandbox
 from megaflow.infra.sandboxes.sidecars import sidecar_config, until_healthy
 from megaflow.infra.sandboxes.storage import Disk
 from megaflow.infra.sandboxes.supervisor import COMMAND
+from megaflow.infra.sandboxes.task_images import TaskImages, workdir_of
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
@@ -42,7 +44,6 @@ HOST_LABEL = "megaflow.host"
 SIDECAR_LABEL = "megaflow.sidecar"
 HELPER_LABEL = "megaflow.helper"
 """In place of the deployment's label, on a container that is no sandbox."""
-PREFETCHES = 8
 STARTS_AT_ONCE = 16
 """Or in a burst every container would be made before the first one started, and removals would wait behind them all."""
 
@@ -74,12 +75,12 @@ class DockerRuntime:
         self._firewall = firewall or Firewall()
         self._no_network: str | None = None
         self._has_warned = False
-        self._prefetches = 0
         self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
         self._sandboxes: set[ShellSandbox] = set()
         self._cpus = 1
         self._api: DockerApi
         self._images: Images
+        self._task_images: TaskImages[LocalImage]
         self._engine: DockerContext
         self._disk_reader: asyncio.Task[None]
 
@@ -104,6 +105,7 @@ class DockerRuntime:
             open_blobs=self._open_blobs,
         )
         self._images = Images(context, self._mirrors)
+        self._task_images = TaskImages(self._images, self._default_image)
         labels = {HELPER_LABEL: self._labels[DEPLOYMENT_LABEL], HOST_LABEL: self._labels[HOST_LABEL]}
         helper = Helper(self._api, self._helper_image, labels)
         disk = Disk(disk_of(info), shows_growth=info["Driver"] == "overlay2")
@@ -129,7 +131,7 @@ class DockerRuntime:
 
     async def open(self, environment: Environment, pack: Pack, mounts: Mounts | None = None) -> Sandbox:
         async with AsyncExitStack() as leases:
-            images = await self._lease(leases, environment, pack, is_needed=True)
+            images = await self._task_images.lease(leases, environment, pack)
             sandbox = await self._start(environment, images, pack, mounts)
             sandbox.leases = leases.pop_all()
         return sandbox
@@ -138,8 +140,7 @@ class DockerRuntime:
         self, environment: Environment, images: list[LocalImage], pack: Pack, mounts: Mounts | None
     ) -> DockerSandbox:
         image, *beside = images
-        own_workdir = image.config.get("WorkingDir") or "/"
-        workdir = environment.workdir or (own_workdir if environment.image or environment.build else DEFAULT_WORKDIR)
+        workdir = workdir_of(environment, image.config.get("WorkingDir"))
         tar = await pack(environment.files) if environment.files else None
 
         async with self._starts:
@@ -188,19 +189,18 @@ class DockerRuntime:
         if self._is_like_engine:
             return await self._api.call(helper_image.provide)
         async with AsyncExitStack() as leases:
-            return (await self._lease(leases, Environment(), _no_files, is_needed=True))[0].id
+            return (await self._task_images.lease(leases, Environment(), _no_files))[0].id
 
     async def prefetch(self, environment: Environment, pack: Pack) -> None:
-        if self._prefetches >= PREFETCHES or self._images.is_full:
-            return
-        self._prefetches += 1
+        await self._task_images.prefetch(environment, pack)
+
+    async def has_images(self, environment: Environment) -> bool:
         try:
-            async with AsyncExitStack() as leases:
-                await self._lease(leases, environment, pack, is_needed=False)
-        except Exception as error:
-            log.info("a prefetch failed", cause=str(error))
-        finally:
-            self._prefetches -= 1
+            for key in self._task_images.keys(environment):
+                await self._api.call(methodcaller("inspect_image", key))
+        except ENGINE_ERRORS:
+            return False
+        return True
 
     def held_images(self) -> dict[str, list[str]]:
         return self._images.held
@@ -217,27 +217,6 @@ class DockerRuntime:
         except ENGINE_ERRORS as error:
             raise SandboxLost(f"the Docker engine cannot be swept: {cause(error)}") from error
         return sum(not {SIDECAR_LABEL, HELPER_LABEL} & orphan["Labels"].keys() for orphan in orphans)
-
-    async def _lease(
-        self, leases: AsyncExitStack, environment: Environment, pack: Pack, *, is_needed: bool
-    ) -> list[LocalImage]:
-        """The sandbox's own image, and then its sidecars'."""
-        parts: list[Environment | Sidecar] = [environment, *environment.sidecars]
-        lease = partial(self._images.lease, pack=pack, timeout=environment.build_timeout, is_needed=is_needed)
-        sources = [self._source_of(part) for part in parts]
-        tasks = [asyncio.create_task(leases.enter_async_context(lease(source))) for source in sources]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:  # Or one would add to `leases` after another's failure had closed it.
-                task.cancel()
-
-    def _source_of(self, wanted: Environment | Sidecar) -> str | Files:
-        if wanted.build and not wanted.image:
-            return wanted.build
-        if isinstance(wanted, Sidecar) and not wanted.image:
-            raise ImageUnavailable(f"the sidecar {wanted.name} needs an image or a Dockerfile")
-        return wanted.image or self._default_image
 
     def _limits(self, wanted: Environment | Sidecar, environment: Environment) -> dict[str, Any]:
         has_firewall = environment.network and not (self._no_network or self._firewall.is_off)

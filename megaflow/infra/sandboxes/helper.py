@@ -1,22 +1,27 @@
 """The one container beside a host's Docker sandboxes that does, from outside, what none of them may be trusted with.
 
-It loads their firewalls, measures their files and starts their verifiers. No task's code or image is ever in it.
+It loads their firewalls, measures and checkpoints their files, and starts their verifiers. No task's code runs in it.
 """
 
 import asyncio
 import itertools
-import json
-from collections.abc import Awaitable, Callable
+import pickle
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from megaflow.infra import stopwatch
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.docker_api import ENGINE_ERRORS, DockerApi, cause
 from megaflow.infra.sandboxes import SandboxLost
 from megaflow.infra.sandboxes.container import AttachedContainer, Execution
 from megaflow.infra.sandboxes.enter import PYTHON_OPTIONS
 from megaflow.infra.sandboxes.helper_image import ENTER, SERVER
+from megaflow.infra.sandboxes.helper_server import CHUNK_BYTES, LENGTH_BYTES, SCRATCH, framed
 from megaflow.infra.sandboxes.supervisor import OutputChannel
+from megaflow.infra.spool import Content, Spool, chunks
+
+T = TypeVar("T")
 
 _ANSWER_SECONDS = 120
 _PYTHON = ["python3", *PYTHON_OPTIONS, "-c"]
@@ -48,7 +53,7 @@ class Helper:
         """Call a function of `helper_server`."""
         container, number = await self._running(), next(self._numbers)
         self._due[number] = asyncio.get_running_loop().create_future()
-        container.write(json.dumps([number, name, *arguments]).encode() + b"\n")
+        container.write(framed((number, name, *arguments)))
         try:
             async with stopwatch.timeout(_ANSWER_SECONDS):
                 return await self._due[number]
@@ -56,6 +61,18 @@ class Helper:
             raise SandboxLost("the helper container does not answer") from None
         finally:
             del self._due[number]
+
+    async def operate(
+        self, pid: int, container: str, operation: Callable[..., T], arguments: Sequence[Any], given: Content
+    ) -> tuple[T, Spool]:
+        """Call one of a checkpoint's operations, and return its result and what it wrote."""
+        number, written = next(self._numbers), Spool()
+        for chunk in chunks(given):
+            await self.call("give", number, chunk)
+        result, chunk = await self.call("operate", pid, container, number, operation, arguments)
+        while written.write(chunk) == CHUNK_BYTES:
+            chunk = await self.call("take", number)
+        return result, written
 
     async def enter(self, request: str) -> Execution:
         """Run the program `enter`."""
@@ -87,25 +104,29 @@ class Helper:
 
     def _config(self, image: str) -> dict[str, Any]:
         """Like a sandbox, it removes itself when this process dies."""
-        own = {"Image": image, "Entrypoint": [*_PYTHON, SERVER], "User": "0:0", "Labels": self._labels}
+        own: dict[str, Any] = {"Image": image, "Entrypoint": [*_PYTHON, SERVER], "User": "0:0", "Labels": self._labels}
+        own["Volumes"] = {SCRATCH: {}}
         return own | {"OpenStdin": True, "StdinOnce": True, "StopSignal": "SIGKILL", "HostConfig": _HOST_CONFIG}
 
     async def _listen(self, container: AttachedContainer) -> None:
-        unread, last_output = b"", b""
+        unread, last_output = bytearray(), b""
         with suppress(OSError, EOFError):
             async for channel, data in container.read():
                 if channel is OutputChannel.CONTROL:
                     last_output = data[-300:]
                     continue
-                *lines, unread = (unread + data).split(b"\n")
-                for line in lines:
-                    self._settle(*json.loads(line))
+                unread += data
+                while len(unread) >= (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "big")):
+                    self._settle(*pickle.loads(unread[LENGTH_BYTES:end]))
+                    del unread[:end]
         for number in self._due:
             self._settle(number, None, f"it ended {last_output.decode(errors='replace')}".strip())
 
-    def _settle(self, number: int, result: object, error: str | None) -> None:
+    def _settle(self, number: int, result: object, error: Exception | str | None) -> None:
         if (reply := self._due.get(number)) and not reply.done():
-            if error:
+            if isinstance(error, NoCheckpoint):
+                reply.set_exception(error)
+            elif error:
                 reply.set_exception(SandboxLost(f"the helper container failed: {error}"))
             else:
                 reply.set_result(result)

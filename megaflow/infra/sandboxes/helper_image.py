@@ -8,18 +8,33 @@ import sys
 import tarfile
 import tempfile
 from contextlib import suppress
+from importlib import import_module
 from importlib.resources import files
+from inspect import getsource
 from pathlib import Path
 from typing import Any
 
 from docker.errors import NotFound
 
+from megaflow.infra.sandboxes import helper_server
 from megaflow.infra.sandboxes.enter import PYTHON_OPTIONS
 from megaflow.infra.sandboxes.firewall import find_program
 
 REPOSITORY = "megaflow-helper"
-SERVER = files(__package__).joinpath("helper_server.py").read_text()
 ENTER = files(__package__).joinpath("enter.py").read_text()
+
+_OUR_MODULES = ["namespace.system_calls", "namespace.chroot", "namespace.disk_usage", "checkpoints"]
+_OUR_MODULES += ["checkpoints.files", "checkpoints.processes", "checkpoints.operations"]
+"""Those of `megaflow.infra` that the server imports, each after those that it imports itself."""
+_LOAD = """
+import sys, types
+for name, source in {sources!r}:
+    sys.modules[name] = types.ModuleType(name)
+    exec(source, vars(sys.modules[name]))
+"""
+_SOURCES = [(name, getsource(import_module(name))) for name in map("megaflow.infra.{}".format, _OUR_MODULES)]
+SERVER = _LOAD.format(sources=[("megaflow", ""), *_SOURCES]) + getsource(helper_server)
+"""It is one text, so that it runs in any image that has Python."""
 
 _PROGRAMS = ("du", "nft", "nsenter")
 _LIST_MODULES = """

@@ -1,32 +1,90 @@
 """A child process's three pipes, without asyncio's subprocesses, which cost a thread each."""
 
 import asyncio
+import io
 import os
+import signal
 import subprocess
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol
 
+from megaflow.infra.namespace.client import Descriptor, UserNamespace
+from megaflow.infra.namespace.launch import Launch
 from megaflow.infra.sandboxes.supervisor import OutputChannel
 
 
+class Process(Protocol):
+    """As much of `subprocess.Popen` as is needed."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float) -> int: ...
+
+
+class Child:
+    """A child of this process that another process has started."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status: int | None = None
+        self._polling = threading.Lock()
+
+    def poll(self) -> int | None:
+        with self._polling:
+            if self._status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+                self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status
+
+    def wait(self, timeout: float) -> int:
+        deadline, pause = time.monotonic() + timeout, 0.0005
+        while (status := self.poll()) is None:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(str(self.pid), timeout)
+            time.sleep(pause := min(2 * pause, 0.05))
+        return status
+
+
+def start_in(namespace: UserNamespace, wanted: Launch, descriptors: Sequence[int]) -> Process:
+    return Child(namespace.launch(wanted._replace(descriptors=[*map(Descriptor, descriptors)])))
+
+
+def spawn(command: Sequence[str], ends: Sequence[int], **options: Any) -> Process:
+    stdin, stdout, stderr = ends
+    return subprocess.Popen(
+        command, stdin=stdin, stdout=stdout, stderr=stderr, cwd="/", start_new_session=True, **options
+    )
+
+
 class Pipes:
-    def __init__(self, command: Sequence[str], pipe_owner: int | None = None, **options: Any) -> None:
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, cwd="/", start_new_session=True, **options
-        )
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._input = self._process.stdin
-        self._outputs = {OutputChannel.SHELL: self._process.stdout, OutputChannel.CONTROL: self._process.stderr}
-        for end in (self._input, *self._outputs.values()):
-            os.set_blocking(end.fileno(), False)
-            if pipe_owner:
-                os.fchown(end.fileno(), pipe_owner, pipe_owner)  # Or `echo >/dev/stderr` is refused.
+    def __init__(self, start: Callable[[Sequence[int]], Process], pipe_owner: int | None = None) -> None:
+        """`start` is given the child's input, output and error."""
+        with ExitStack() as ours, ExitStack() as theirs:
+            ends, far_ends = [], []
+            for is_input in (True, False, False):
+                read, write = os.pipe()
+                ends.append(ours.enter_context(io.FileIO(write, "w") if is_input else io.FileIO(read)))
+                far_ends.append(read if is_input else write)
+                theirs.callback(os.close, far_ends[-1])
+                os.set_blocking(ends[-1].fileno(), False)
+                if pipe_owner:
+                    os.fchown(read, pipe_owner, pipe_owner)  # Or `echo >/dev/stderr` is refused.
+            self._process = start(far_ends)
+            ours.pop_all()
+        self._input, self._outputs = ends[0], dict(zip(OutputChannel, ends[1:], strict=True))
         self._loop = asyncio.get_running_loop()
         self._unsent = bytearray()
         self._readable = asyncio.Event()
         self._ended = asyncio.Event()
         self._last_output = b""
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def write(self, data: bytes) -> None:
         if not self._input.closed:
@@ -79,14 +137,23 @@ class Pipes:
     async def remove(self) -> None:
         """End its input, which a supervisor takes for the order to exit."""
         self._close_input()
-        await self._status(within=1)
+        await self.status(within=1)
+
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            # All of its group: a child that bwrap has only just made would wait for its word for ever.
+            for kill in (os.kill, os.killpg):  # It may not have made the group yet.
+                with suppress(ProcessLookupError):
+                    kill(self._process.pid, signal.SIGKILL)
 
     def _close_input(self) -> None:
         if not self._input.closed:
             self._loop.remove_writer(self._input.fileno())
             self._input.close()
 
-    async def _status(self, within: float) -> int | None:
+    async def status(self, within: float) -> int | None:
+        if (status := self._process.poll()) is not None or not within:
+            return status
         try:
             return await asyncio.to_thread(self._process.wait, within)
         except subprocess.TimeoutExpired:

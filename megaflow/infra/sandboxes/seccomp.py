@@ -34,6 +34,7 @@ _REFUSED: dict[str, tuple[int | None, ...]] = {
     "unshare": (272, 310, 97),
     "userfaultfd": (323, 374, 282),
 }
+_CHOWNS = ((92, 93, 94, 260), (16, 95, 182, 198, 207, 212, 298), (54, 55))
 _CLONE, _SOCKET = (56, 120, 220), (41, 359, 198)
 
 # From 425 on, numbers are the same everywhere. Programs fall back to older calls when these seem to be missing.
@@ -52,15 +53,18 @@ _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
 
 
 @cache
-def system_call_filter(machine: str) -> bytes:
-    """Classic BPF for a machine as `uname -m` names it. It is empty for one whose numbers are not known here."""
+def system_call_filter(machine: str, *, ignores_chown: bool = False) -> bytes:
+    """Classic BPF for a machine as `uname -m` names it. It is empty for one whose numbers are not known here.
+
+    Where root is the only user, a `chown` that does nothing lets package managers and tar work.
+    """
     if machine not in _ARCHITECTURES:
         return b""
-    branches = [_when(_IF_EQUAL, each, _rules(_COLUMNS[each])) for each in _ARCHITECTURES[machine]]
+    branches = [_when(_IF_EQUAL, each, _rules(_COLUMNS[each], ignores_chown)) for each in _ARCHITECTURES[machine]]
     return b"".join([_instruction(_LOAD, _ARCHITECTURE), *branches, _fail(errno.ENOSYS)])
 
 
-def _rules(column: int) -> bytes:
+def _rules(column: int, ignores_chown: bool) -> bytes:
     allow, refuse = _instruction(_RETURN, _ALLOW), _fail(errno.EPERM)
     argument = _instruction(_LOAD, _FIRST_ARGUMENT)
     families = b"".join(_when(_IF_EQUAL, family, _fail(errno.EAFNOSUPPORT)) for family in (_AF_ALG, _AF_VSOCK))
@@ -70,6 +74,7 @@ def _rules(column: int) -> bytes:
             _when(_IF_GREATER, _NEWEST, _fail(errno.ENOSYS)),
             *(_when(_IF_EQUAL, number, _fail(errno.ENOSYS)) for number in _MISSING),
             *(_when(_IF_EQUAL, number, refuse) for numbers in _REFUSED.values() if (number := numbers[column])),
+            *(_when(_IF_EQUAL, number, _fail(0)) for number in _CHOWNS[column] if ignores_chown),
             _when(_IF_EQUAL, _CLONE[column], argument + _when(_IF_ANY_BIT, _NEW_NAMESPACES, refuse) + allow),
             _when(_IF_EQUAL, _SOCKET[column], argument + families + allow),
             allow,

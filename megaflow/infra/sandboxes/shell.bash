@@ -20,6 +20,17 @@ __mf_fetch() {
     builtin read -r __mf_mark && builtin read -r __mf_size && builtin read -r -N "$__mf_size" __mf_command
 }
 
+# For a checkpoint. It is no command, so it leaves $? alone.
+__mf_describe() {
+    builtin printf '\036%sbegin\n' "$__mf_mark"
+    builtin declare -p
+    builtin printf '\0'
+    builtin declare -f
+    builtin printf '\0builtin cd -- %q\nOLDPWD=%q\n' "${PWD-}" "${OLDPWD-}"
+    builtin umask -p; builtin alias -p; builtin shopt -p; builtin set +o
+    builtin printf '%s\n\036%sready\n' "${__mf_flags:+builtin set -$__mf_flags}" "$__mf_mark"
+}
+
 # Succeeds when there are no more commands. That way round, `set -n` ends the loop and does not spin it.
 __mf_next() {
     __mf_status=$? __mf_busy= __mf_flags=${-//[^ax]/}
@@ -28,7 +39,7 @@ __mf_next() {
         builtin printf '\036%s%s\n' "$__mf_mark" "$__mf_status" >&201
         __mf_save ready >&202
     fi
-    __mf_fetch <&200 || builtin return 0
+    while __mf_fetch <&200 || builtin return 0; [[ $__mf_command == __mf_describe ]]; do __mf_describe >&202; done
     __mf_command=${__mf_flags:+builtin set -$__mf_flags; }$__mf_command
     __mf_busy=1
     builtin printf '\036%sbegin\n' "$__mf_mark" >&201

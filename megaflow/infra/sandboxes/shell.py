@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.resources import files
 
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.sandboxes import Capture, Download, ImageUnavailable, SandboxLost, SandboxWrecked, bashrc
 from megaflow.infra.sandboxes.replies import KEPT_BYTES, Excerpt, ShellReply, Spooled
+from megaflow.infra.sandboxes.shell_state import script_of
 from megaflow.infra.sandboxes.supervisor import PATIENCE, Enclosure, OutputChannel, Supervisor, assignments, quote
 from megaflow.infra.spool import Content
 from megaflow.infra.stopwatch import Stopwatch
@@ -56,6 +58,8 @@ class ShellSandbox:
         self._siblings = siblings
         self._state = b""
         """Bash code that brings back the shell's last known folder and exported variables."""
+        self._description: bytes | None = b""
+        """Bash code that brings back all of the shell. It is empty until a command has run, and None when outdated."""
         self._bashrc = b""
         """Bash code that the first shell starts with."""
         self._user: str | None = None
@@ -106,6 +110,7 @@ class ShellSandbox:
 
     async def _run(self, command: str, timeout: float) -> tuple[ShellReply, bool]:
         """Also says whether the shell had to be restarted."""
+        self._description = None
         restarted, self._is_shell_missed = self._is_shell_missed and not self._has_shell, True
         if not self._has_shell:
             await self._start_shell()
@@ -143,7 +148,7 @@ class ShellSandbox:
         return Download(kept.spool, output.exit_code, kept.fits_in_head)
 
     async def push(self, name: str) -> str:
-        raise ImageUnavailable("the local sandbox cannot be pushed as an image: use --sandbox docker")
+        raise ImageUnavailable("a sandbox that has no image cannot be pushed as one: give the task an image")
 
     async def _run_apart(
         self, command: str, timeout: float, variables: Mapping[str, str], user: str | None, kept: int | Excerpt
@@ -177,9 +182,18 @@ class ShellSandbox:
 
     async def close(self) -> None:
         if not self._closing:
-            self._closing = asyncio.create_task(self._supervisor.close())
+            self._closing = asyncio.create_task(self._close())
             self._closing.add_done_callback(lambda _: self._siblings.discard(self))
         await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        try:
+            await self._supervisor.close()
+        finally:
+            await self._release()
+
+    async def _release(self) -> None:
+        """Give back what it held beside its processes."""
 
     async def _become(self, user: str | None, *, apart: bool) -> None:
         """Tell PID 1 whose the next shell or command apart is."""
@@ -243,6 +257,22 @@ class ShellSandbox:
         if not self._has_shell:
             raise await self._blame("bash no longer starts in it")
 
+    async def _describe_shell(self) -> bytes:
+        if self._description is None and self._has_shell:
+            supervisor, request = self._supervisor, b"__mf_describe"
+            mark = supervisor.begin()
+            reply = supervisor.expect(OutputChannel.CONTROL, _STATE_BYTES)
+            supervisor.send("mf_run", mark, len(request), payload=request)
+            await supervisor.wait(lambda: bool(reply.ending), PATIENCE, ("mf_check_run", mark))
+            if not (reply.ending and reply.text.fits_in_head):
+                raise NoCheckpoint(f"its shell does not answer, or holds over {_STATE_BYTES >> 20} MB")
+            self._description = script_of(bytes(reply.text.head)) if reply.ending == "ready" else None
+        return self._state if self._description is None else self._description
+
+    async def _resume_shell(self, description: bytes) -> None:
+        self._state = self._description = description
+        await self._start_shell()
+
     async def _run_in_shell(self, script: bytes, timeout: float) -> ShellReply:
         supervisor = self._supervisor
         mark = supervisor.begin()
@@ -282,9 +312,9 @@ class ShellSandbox:
         )
 
 
-def require_root(user: str | None) -> None:
+def require_root(user: str | None, why: str = "a sandbox with no image has only root") -> None:
     if user and not set(user.split(":")) <= {"root", "0"}:
-        raise ImageUnavailable(f"the task runs as {user}, and the local sandbox has only root: use --sandbox docker")
+        raise ImageUnavailable(f"the task runs as {user}, and {why}")
 
 
 def _encode(command: str) -> bytes:

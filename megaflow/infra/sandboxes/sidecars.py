@@ -8,10 +8,10 @@ from docker.errors import APIError
 from megaflow.infra.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost
 from megaflow.infra.sandboxes.container import Container
+from megaflow.infra.sandboxes.sidecar_health import failed_check, not_ready, poll_pause
 from megaflow.infra.sandboxes.supervisor import assignments
 from megaflow.schemas.containers import Healthcheck, Sidecar
 
-_POLL_SECONDS = 0.1
 _SHORTEST_INTERVAL = 0.05
 
 
@@ -45,8 +45,7 @@ async def until_healthy(container: Container, name: str, timeout: float) -> None
     try:
         await container.started()
         if problem := await _unreadiness(container, timeout):
-            said = " ".join((await container.last_output()).split())[-500:]
-            raise ImageUnavailable(f"the sidecar {name} {problem}" + (f"; its log ends: {said}" if said else ""))
+            raise not_ready(name, problem, await container.last_output())
     except APIError as error:
         raise ImageUnavailable(f"the sidecar {name} did not start: {cause(error)}") from error
     except ENGINE_ERRORS as error:
@@ -64,6 +63,6 @@ async def _unreadiness(container: Container, timeout: float) -> str | None:
         if not health or health["Status"] == "healthy":
             return None
         if health["Status"] == "unhealthy":
-            return f"failed its health check: {' '.join(health['Log'][-1]['Output'].split())[-300:]}".removesuffix(": ")
-        await asyncio.sleep(min(_POLL_SECONDS + (clock() - began) / 20, 1))
+            return failed_check(health["Log"][-1]["Output"])
+        await asyncio.sleep(poll_pause(clock() - began))
     return f"was not healthy in {timeout:g} s"

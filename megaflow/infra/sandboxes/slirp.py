@@ -16,7 +16,7 @@ from megaflow.infra.sandboxes.firewall import Firewall, find_program
 
 _RESOLVER = "nameserver 10.0.2.3\n"
 """slirp4netns passes what comes to this address on to the machine's resolver."""
-_NS_GET_USERNS = 0xB701
+NS_GET_USERNS = 0xB701
 _START_SECONDS = 60
 
 
@@ -47,7 +47,7 @@ class Slirp:
             with ExitStack() as stack:
                 network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
                 stack.callback(os.close, network)
-                owner = fcntl.ioctl(network, _NS_GET_USERNS)
+                owner = fcntl.ioctl(network, NS_GET_USERNS)
                 stack.callback(os.close, owner)
                 if not firewall.is_off:
                     await asyncio.to_thread(_load, firewall.rules(_RESOLVER, []), network, owner)

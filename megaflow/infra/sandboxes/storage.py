@@ -1,4 +1,4 @@
-"""Holds a Docker sandbox to its share of the disk, by measuring it, since few engines' file systems have quotas."""
+"""Holds a sandbox on an image to its share of the disk, by measuring it, since few file systems have quotas."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ _RESERVE, _RESERVED_SHARE = 256 * 2**20, 0.05
 
 
 class Disk:
-    """The file system that all sandboxes of an engine share."""
+    """The file system that all sandboxes of a host share."""
 
     def __init__(self, folder: Path | None, *, shows_growth: bool = True) -> None:
         """`folder` is None if it is on another machine. `shows_growth` is whether all their files are surely on it."""
@@ -90,7 +90,7 @@ class StorageWatch:
                         await self._give_up(SandboxWrecked(problem))
                         return
             if has_met_full_disk:
-                await self._give_up(SandboxLost("the Docker engine's disk was full: free some of it"))
+                await self._give_up(SandboxLost("the sandboxes' disk was full: free some of it"))
             seconds_left = (self._limit - self._most_used) / _FASTEST_WRITE
             self._due = began + seconds_left
             self._pause = max(seconds_left, 4 * (time.monotonic() - began))

@@ -1,12 +1,13 @@
 """What both runtimes' sandboxes add to the shell for grading: a place for the tests, and a watch on the network."""
 
 import json
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 
 from megaflow.infra.sandboxes import SandboxLost, SandboxWrecked, Shell, VerifierDisturbed
 from megaflow.infra.sandboxes.accounts import Account
+from megaflow.infra.sandboxes.checkpoints import CheckpointingSandbox
 from megaflow.infra.sandboxes.enter import ENDED
 from megaflow.infra.sandboxes.seccomp import system_call_filter
 from megaflow.infra.sandboxes.shell import ShellSandbox
@@ -19,8 +20,8 @@ TESTS = "/tests"
 _ALONE, _SHELL_KEPT = 0, 1
 
 
-class TaskSandbox(ShellSandbox, ABC):
-    _has_disk = False
+class TaskSandbox(CheckpointingSandbox):
+    _has_disk = _ignores_chown = False
 
     def __init__(
         self, enclosure: Enclosure, siblings: set[ShellSandbox], environment: Environment, cpus: float
@@ -28,6 +29,8 @@ class TaskSandbox(ShellSandbox, ABC):
         super().__init__(enclosure, siblings, cpus)
         self.network_limit: str | None = None
         self._environment = environment
+        if environment.sidecars:
+            self._no_checkpoints = "the task has sidecars, whose memory and files no checkpoint holds"
         self._has_mounted_folders = False
 
     @asynccontextmanager
@@ -73,7 +76,7 @@ class TaskSandbox(ShellSandbox, ABC):
 
     def write_files(self, texts: Mapping[str, str]) -> None:
         for path, text in texts.items():
-            self._supervisor.evaluate(f"printf %s {quote(text)} >{path}")
+            self._supervisor.evaluate(f"[[ -L {path} ]] && rm {path}; printf %s {quote(text)} >{path}")
 
     async def _end_shell_if_alone(self) -> bool:
         """With none of the agent's processes left, there is nobody to hide the tests from."""
@@ -89,7 +92,7 @@ class TaskSandbox(ShellSandbox, ABC):
             "uid": account.uid,
             "gid": account.gid,
             "groups": account.groups,
-            "filter": system_call_filter(self._machine()).hex(),
+            "filter": system_call_filter(self._machine(), ignores_chown=self._ignores_chown).hex(),
             "tar_bytes": tar_bytes,
             "space_mb": self._environment.memory_mb,
             "has_disk": self._has_disk,

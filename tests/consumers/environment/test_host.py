@@ -229,7 +229,7 @@ async def test_a_warm_sandbox_serves_no_other_rollout_and_no_other_environment(w
 
 async def test_a_warm_sandbox_that_died_costs_no_try(worker):
     sandbox = await warmed(worker)
-    sandbox._supervisor._enclosure._process.kill()
+    sandbox._supervisor._enclosure._kill()
     await sandbox._supervisor._listener
 
     assert await opens_cold(worker)

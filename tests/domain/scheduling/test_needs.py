@@ -37,6 +37,6 @@ def test_an_unmet_need_is_named_even_if_it_is_the_graders():
     microvm = Kind("microvm", frozenset({IMAGES}))
     graded_apart = task(verifier=IMAGED)
 
-    assert "the local sandbox cannot run an image (some:image)" in unmet_need(graded_apart, [LOCAL])
+    assert "the local sandbox cannot run its image (some:image)" in unmet_need(graded_apart, [LOCAL])
     assert "the microvm sandbox cannot be pushed" in unmet_need(task(pushes_image=True), [microvm])
     assert [unmet_need(graded_apart, kinds) for kinds in ([], [DOCKER], [LOCAL, microvm])] == [None] * 3

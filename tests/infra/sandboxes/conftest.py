@@ -6,13 +6,15 @@ import pytest_asyncio
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
+from tests.infra.sandboxes import rig
 from tests.infra.sandboxes.registry import gate, gate_without_engine, real_registry  # noqa: F401
 from tests.infra.sandboxes.rig import confirm_isolation, new_runtime, pack
 from tests.services import unavailable
 
 
-@pytest.fixture(scope="module", params=["local", "docker"])
+@pytest.fixture(scope="module", params=["local", "images", "docker"])
 def kind(request):
+    """`images` is the local kind with the same default image as Docker."""
     return request.param
 
 
@@ -26,6 +28,10 @@ async def image(kind, request):
         except BadInput as error:
             unavailable(str(error))
         yield None
+        return
+    if kind == "images":
+        rig.image_store = request.getfixturevalue("image_store")
+        yield rig.image_store.image
         return
     engine = request.getfixturevalue("docker_engine")
     with pytest.MonkeyPatch.context() as patch:

@@ -15,9 +15,14 @@ from megaflow.schemas import events as e
 from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment, Verifier
 
+image_store = None
+"""The fixture's, once a test of the kind `images` has asked for its image."""
+
 
 def new_runtime(kind, image=None, deployment=None, host="one", mirrors=None):
     deployment = deployment or unique()
+    if kind == "images":
+        return image_store.runtime(deployment, host)
     return DockerRuntime(deployment, host, image, mirrors) if kind == "docker" else LocalRuntime(deployment, host)
 
 

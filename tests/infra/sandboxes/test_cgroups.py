@@ -16,7 +16,9 @@ def lay_out(tmp_path, controllers):
 
 def test_a_sandboxs_group_is_made_beside_our_own_with_its_limits(tmp_path):
     cgroups = lay_out(tmp_path, {"": "cpu memory", "app.slice": "cpu memory pids", "app.slice/shell.scope": ""})
-    [entrance] = Cgroup(cgroups).create(memory_mb=64, cpus=0.5)
+    cgroup = Cgroup(cgroups)
+    cgroup.create(memory_mb=64, cpus=0.5)
+    [entrance] = cgroup.entrances
     assert (entrance.name, entrance.parent.parent) == ("cgroup.procs", tmp_path / "app.slice")
     limits = {path.name: path.read_text() for path in entrance.parent.iterdir()}
     assert limits == {"memory.max": str(2**26), "memory.swap.max": "0", "cpu.max": "50000"}

@@ -256,9 +256,12 @@ async def test_open_sandboxes_take_no_thread_each(open_sandbox):
 HOST = """
 import asyncio, sys
 from megaflow.schemas.tasks import Environment
+from tests.infra.sandboxes import rig
 from tests.infra.sandboxes.rig import new_runtime, pack, sleeper
+from tests.services.local_images import ImageStore
 
-async def main(kind, image, name):
+async def main(kind, image, name, store):
+    rig.image_store = store and ImageStore(store)
     async with new_runtime(kind, image, deployment=name) as runtime:
         idle, busy = await runtime.open(Environment(), pack), await runtime.open(Environment(), pack)
         await idle.run(f"setsid bash -c '{sleeper(name)}' &", 60)
@@ -269,9 +272,9 @@ asyncio.run(main(*sys.argv[1:]))
 
 
 async def test_sandboxes_die_with_a_killed_host(kind, image, request):
-    name = unique()
+    name, store = unique(), request.getfixturevalue("image_store").folder if kind == "images" else ""
     host = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", HOST, kind, image or "", name, cwd=request.config.rootpath
+        sys.executable, "-c", HOST, kind, image or "", name, store, cwd=request.config.rootpath
     )
     try:
         await eventually(lambda: len(processes_named(name)) == 2)

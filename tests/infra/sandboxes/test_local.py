@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from megaflow.infra.namespace.launch import Launch
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.bubblewrap import Namespaces
 from megaflow.infra.sandboxes.cgroups import Cgroups
@@ -32,14 +33,14 @@ async def test_a_sandbox_opens_under_a_python_that_has_no_memfd_create(open_sand
     assert "2" in await say(await open_sandbox(), "grep Seccomp: /proc/self/status")
 
 
-async def test_a_task_that_needs_an_image_is_refused_by_name(open_sandbox):
+async def test_with_no_store_a_task_that_needs_an_image_is_refused_by_name(open_sandbox):
     with pytest.raises(ImageUnavailable, match="some/image:1"):
         await open_sandbox(image="some/image:1")
     with pytest.raises(ImageUnavailable, match="Dockerfile"):
         await open_sandbox(build=Files(text={"Dockerfile": "FROM scratch"}))
 
 
-async def test_sidecars_and_pushing_are_refused_by_name(open_sandbox, sandbox):
+async def test_with_no_store_sidecars_and_pushing_are_refused_by_name(open_sandbox, sandbox):
     with pytest.raises(ImageUnavailable, match="sidecars"):
         await open_sandbox(sidecars=[{"name": "db", "image": "db"}])
     with pytest.raises(ImageUnavailable, match="cannot be pushed"):
@@ -61,8 +62,9 @@ async def test_one_that_is_removed_while_bubblewrap_starts_leaves_no_process(run
         async for _ in namespaces.read():
             pass
 
+    wanted = Launch(runtime._bubblewrap.on_machine(Environment(), {}))
     for moment in range(60):
-        namespaces = Namespaces(runtime._bubblewrap, Environment(), {})
+        namespaces = Namespaces(runtime._bubblewrap, Environment(), wanted)
         reading = asyncio.create_task(read_until_no_process_holds_the_pipes(namespaces))
         time.sleep(moment / 10_000)  # The loop's timers are too coarse.
         await namespaces.remove()

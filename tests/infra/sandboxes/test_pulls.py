@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from megaflow.infra.images import logins, retries
 from megaflow.infra.sandboxes import ImageUnavailable
-from megaflow.infra.sandboxes.docker import PREFETCHES
+from megaflow.infra.sandboxes.task_images import PREFETCHES
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
 from megaflow.schemas.image_settings import ImageSettings

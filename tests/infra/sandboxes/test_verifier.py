@@ -85,7 +85,7 @@ async def test_killing_the_verifier_gives_no_reward_and_is_not_a_lost_sandbox(op
 async def test_a_kernel_that_refuses_the_verifier_is_not_the_agents_fault(open_sandbox, monkeypatch):
     sandbox = await open_sandbox()
     await say(sandbox, "sleep 1000 &")
-    monkeypatch.setattr("megaflow.infra.sandboxes.task_sandbox.system_call_filter", lambda _: b"no filter")
+    monkeypatch.setattr("megaflow.infra.sandboxes.task_sandbox.system_call_filter", lambda *_, **__: b"no filter")
     with pytest.raises(SandboxLost, match=r"cannot enter the sandbox: .*prctl"):
         await verdict_of(sandbox, f"echo 1 >{REWARD}")
 

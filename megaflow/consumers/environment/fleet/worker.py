@@ -24,7 +24,7 @@ from megaflow.infra.clouds import Cloud, OutOfStock, Throttled
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.machines import MAX_AMOUNT, Order
-from megaflow.schemas.sandbox_kinds import BUILT_IN, DOCKER
+from megaflow.schemas.sandbox_kinds import DOCKER
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.topics import FLEETS, HOSTS, INSTANCES, SLOTS, fleet_state_key
 
@@ -62,7 +62,7 @@ class Fleet:
         self.stream, self.blobs, self.roster, self.cloud, self.clock = stream, blobs, roster, cloud, clock
         self.settings, self._host = settings.fleet, settings.host
         self.fleet_state_key = fleet_state_key(stream.bus.identity)
-        self._kind = DOCKER if self.settings.cloud == "ecs" else BUILT_IN.get(settings.sandbox or "")
+        self._kind = DOCKER if self.settings.cloud == "ecs" or settings.sandbox == DOCKER.name else None
         self._planner = self._new_planner()
         self.claims: dict[int, Claim] = {}
         self.state = FleetState()

@@ -301,7 +301,7 @@ async def test_a_leader_that_pruning_overtakes_loads_the_ledger_again(more):
         assert await site.finish() == (2 if more else 1)
 
 
-@pytest.mark.parametrize(("sandbox", "launches"), [("local", 0), (None, 1)])
+@pytest.mark.parametrize(("sandbox", "launches"), [("local", 1), (None, 1)])
 @virtually
 async def test_a_kind_of_sandbox_that_instances_lack_fails_its_rollout_though_a_leader_stands_by(sandbox, launches):
     async with Site(sandbox=sandbox) as site:
