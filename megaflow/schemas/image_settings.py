@@ -42,6 +42,8 @@ class ImageSettings(Section):
     """What the images that a host fetched may take together. Defaults to half of the disk that is free or theirs."""
     concurrent_pulls: int = Field(default=8, ge=1, le=256)
     """The most pulls and builds at once in one host process."""
+    build_memory_mb: int = Field(default=4096, ge=128)
+    """What one build of a Dockerfile for `local` sandboxes may use."""
     build_repository: str | None = Field(default=None, max_length=200, pattern=rf"^{_HOST}(/[a-z0-9][a-z0-9._-]*)+$")
     """Where hosts share what they build from Dockerfiles, such as registry.example.com/team/builds."""
     registries: dict[Annotated[str, Field(pattern=rf"^{_HOST}$")], RegistrySettings] = {}

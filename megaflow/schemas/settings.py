@@ -1,6 +1,5 @@
 """Every setting. Flags win over MEGAFLOW_* variables, which win over megaflow.toml."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -23,6 +22,7 @@ from megaflow.schemas.boot_settings import BootSettings, KmsSecret
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Variables
 from megaflow.schemas.fleet_settings import FleetSettings, HostSettings
+from megaflow.schemas.folders import expand, machine_cache
 from megaflow.schemas.image_settings import ImageSettings
 from megaflow.schemas.machines import Mode
 from megaflow.schemas.models import Sampling
@@ -66,15 +66,6 @@ def host_and_port(address: str) -> tuple[str, int]:
 def _check_listener(address: object) -> str:
     host_and_port(str(address))
     return str(address)
-
-
-def expand(path: Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown ~user)
-
-
-def _scaffolds_dir() -> Path:
-    """Root's local sandboxes belong to `nobody`, who cannot enter root's home."""
-    return expand(Path("/var/cache" if os.geteuid() == 0 else "~/.cache", "megaflow", "scaffolds"))
 
 
 BaseUrls = Annotated[str, BeforeValidator(_join), AfterValidator(_check_base_urls)]
@@ -290,7 +281,7 @@ class SandboxSettings(BaseModel):
     bridge_token: ApiKey | None = None
     """What a fleet worker that listens asks of the cloud's events."""
     boot: BootSettings = BootSettings()
-    scaffolds_dir: Annotated[Path, AfterValidator(expand)] = Field(default_factory=_scaffolds_dir)
+    scaffolds_dir: Annotated[Path, AfterValidator(expand)] = Field(default_factory=lambda: machine_cache("scaffolds"))
     """Where a host installs scaffolds. Its Docker engine must see the folder at the same path. Defaults to
     megaflow/scaffolds in ~/.cache, or for root in /var/cache."""
     image_mirrors: dict[str, str] = {}

@@ -1,7 +1,7 @@
 """The kinds of sandbox that are installed: the two built-in ones, and plug-ins under `megaflow.sandboxes`."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
@@ -16,6 +16,8 @@ from megaflow.schemas.settings import USUAL_IMAGE, Settings
 from megaflow.wiring.deployment import open_blobs
 
 if TYPE_CHECKING:
+    from megaflow.infra.images.local import LocalImages
+    from megaflow.infra.namespace.client import UserNamespace
     from megaflow.infra.sandboxes.docker import DockerRuntime
     from megaflow.infra.sandboxes.local import LocalRuntime
 
@@ -39,17 +41,31 @@ def _local(settings: Settings, label: str, host: str) -> AbstractAsyncContextMan
 
 
 def _local_runtime(settings: Settings, label: str, host: str, *, is_default_for_all: bool) -> "LocalRuntime":
-    from megaflow.infra.images.local import LocalImages
     from megaflow.infra.sandboxes.local import LocalImageOptions, LocalRuntime
 
-    blobs, firewall = partial(open_blobs, settings), _firewall(settings)
     images = LocalImageOptions(
-        lambda namespace: LocalImages(namespace, settings.images, settings.image_mirrors, blobs, firewall),
+        partial(_local_images, settings),
         settings.default_image,
         is_default_for_all,
         settings.sandboxes_dir,
     )
-    return LocalRuntime(label, host, firewall, images)
+    return LocalRuntime(label, host, _firewall(settings), images)
+
+
+def _local_images(settings: Settings, namespace: "UserNamespace") -> "LocalImages":
+    from megaflow.infra.images.local import LocalImages
+
+    blobs = partial(open_blobs, settings)
+    return LocalImages(namespace, settings.images, settings.image_mirrors, blobs, _firewall(settings))
+
+
+@asynccontextmanager
+async def open_images(settings: Settings) -> AsyncIterator["LocalImages"]:
+    """For the commands that work on local sandboxes' images with no sandbox."""
+    from megaflow.infra.namespace.client import UserNamespace
+
+    async with UserNamespace() as namespace, _local_images(settings, namespace) as images:
+        yield images
 
 
 def _firewall(settings: Settings) -> Firewall:

@@ -20,10 +20,14 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 
 def named_in(context: Content) -> list[str]:
     """Those of its `FROM` and `COPY --from`, without its own stages."""
+    return _parse(dockerfile_in(context) or "")
+
+
+def dockerfile_in(context: Content) -> str | None:
     with tarfile.open(fileobj=reader(context), mode="r:") as tar, suppress(KeyError):
         if file := tar.extractfile("Dockerfile"):
-            return _parse(file.read(MAX_DOCKERFILE_BYTES).decode("utf-8-sig", errors="replace"))
-    return []
+            return file.read(MAX_DOCKERFILE_BYTES + 1).decode("utf-8-sig", errors="surrogateescape")
+    return None
 
 
 def contents(client: Any, names: list[str]) -> dict[str, str]:

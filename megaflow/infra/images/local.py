@@ -1,34 +1,42 @@
 """Lends images to local sandboxes, as trees that overlayfs can mount."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from shutil import which
-from typing import NamedTuple, Self
+from typing import Self
 
 import structlog
 
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.images.build_lock import OpenBlobs
 from megaflow.infra.images.lending import Lender, Loan, LocalImage
+from megaflow.infra.images.local_fetch import LocalContext, LocalFetch
 from megaflow.infra.images.logins import Logins
-from megaflow.infra.images.names import canonical
-from megaflow.infra.images.pull_queue import PullQueue
+from megaflow.infra.images.names import check_name, registry_of
+from megaflow.infra.images.pull_queue import PullQueue, PullTicket
+from megaflow.infra.images.retries import UNREACHABLE_TRIES, Transfer, with_retries
+from megaflow.infra.images.sources.buildah import NO_BUILDAH, Build
 from megaflow.infra.images.sources.engine import Engine
-from megaflow.infra.images.sources.registry import NO_SKOPEO
+from megaflow.infra.images.sources.registry import NO_SKOPEO, Registry
+from megaflow.infra.images.store import export
 from megaflow.infra.images.store.catalog import Catalog
 from megaflow.infra.images.store.converter import Converter
 from megaflow.infra.images.store.host import HostStore
+from megaflow.infra.images.store.image_folder import write_image
+from megaflow.infra.images.store.inventory import Inventory, take_inventory
 from megaflow.infra.images.store.lookup import Lookup
 from megaflow.infra.images.store.manifest import BadLayer
 from megaflow.infra.images.store.record import Record
-from megaflow.infra.namespace.client import UserNamespace
+from megaflow.infra.namespace.client import Descriptor, UserNamespace
 from megaflow.infra.sandboxes import ImageUnavailable, Pack, SandboxLost
 from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.schemas.containers import build_key
 from megaflow.schemas.errors import BadInput, Outage, as_bad_input
+from megaflow.schemas.events import PUSH_SECONDS
 from megaflow.schemas.files import Files
 from megaflow.schemas.image_settings import ImageSettings
 
@@ -41,11 +49,6 @@ class StoredImage(LocalImage):
     lowerdir: str
     """Relative to `folder`. `stubs.mount_trees` makes it one for overlayfs with `userxattr`."""
     record: Record
-
-
-class _Opened(NamedTuple):
-    host: HostStore
-    lookup: Lookup
 
 
 class LocalImages:
@@ -67,7 +70,7 @@ class LocalImages:
         self._may_stub = may_stub
         self._logins = Logins(settings.registries)
         self._pulls, self._engine = PullQueue(settings.concurrent_pulls), Engine()
-        self._opened: _Opened | None = None
+        self._opened: LocalContext | None = None
         self._opening = asyncio.Lock()
         self._lender: Lender[StoredImage]
 
@@ -92,7 +95,7 @@ class LocalImages:
         return bool(self._opened and self._opened.host.is_full)
 
     def gaps(self) -> list[str]:
-        return [] if which("skopeo") else [NO_SKOPEO]
+        return [gap for program, gap in (("skopeo", NO_SKOPEO), ("buildah", NO_BUILDAH)) if not which(program)]
 
     def lease(
         self, wanted: str | Files, pack: Pack, timeout: float, *, is_needed: bool
@@ -102,11 +105,40 @@ class LocalImages:
 
         async def get(loan: Loan) -> StoredImage:
             with _as_sandbox_errors(f"get the image {key}"):
-                if not isinstance(wanted, str):
-                    raise ImageUnavailable("local sandboxes do not build Dockerfiles")
-                return await self._get(key, loan, timeout)
+                opened = await self._open()
+                fetch = LocalFetch(opened, loan, timeout)
+                if isinstance(wanted, str):
+                    record = await fetch.pull(wanted)
+                else:
+                    record = await fetch.build(key, partial(pack, wanted))
+            facts = record.id, record.name, record.config, fetch.build_log
+            return StoredImage(*facts, folder=opened.host.files, lowerdir=opened.host.lowerdir(record), record=record)
 
         return self._lender.lend(key, get, is_needed=is_needed)
+
+    async def push(self, image: StoredImage, upper: int, left_out: Collection[str], name: str) -> str:
+        """Push a leased image with an overlay's upper folder as one more layer, and return the name with its digest."""
+        with _as_sandbox_errors(f"push {name}"):
+            check_name(name)
+            host = (await self._open()).host
+            async with asyncio.timeout(PUSH_SECONDS), host.scratch() as folder:
+                changes = partial(self._namespace.call, export.write_upper, Descriptor(upper), set(left_out))
+                await write_image(host, image.record, folder, changes)
+                transfer = Transfer(f"push {name}", registry_of(name), PUSH_SECONDS, UNREACHABLE_TRIES)
+                digest = await with_retries(transfer, self._logins, lambda logins: Registry(name, logins).push(folder))
+        return f"{name}@{digest}"
+
+    async def prepare(self, wanted: str | Files, pack: Pack, timeout: float, *, refresh: bool = False) -> Record:
+        """Have it in the blob store. The host gets only the images that a Dockerfile builds on."""
+        key, loan = wanted if isinstance(wanted, str) else build_key(wanted), Loan(PullTicket(is_needed=True))
+        try:
+            with _as_sandbox_errors(f"prepare the image {key}"):
+                fetch = LocalFetch(await self._open(), loan, timeout)
+                if isinstance(wanted, str):
+                    return await fetch.convert(wanted, refresh=refresh)
+                return await fetch.share_build(key, partial(pack, wanted), refresh=refresh)
+        finally:
+            loan.release()
 
     async def import_archive(self, path: Path, name: str | None) -> tuple[str, Record]:
         """Convert it into the blob store. With no name, the image keeps the one that it has in the archive."""
@@ -119,8 +151,9 @@ class LocalImages:
             return bool(await (await self._open()).lookup.stored(key))
         return False
 
-    async def push(self, image: StoredImage, upper: int, left_out: list[str], name: str) -> str:
-        raise ImageUnavailable("local sandboxes are not pushed")
+    async def inventory(self) -> Inventory:
+        with as_bad_input(self._settings.store):
+            return await take_inventory((await self._open()).host, self.catalog)
 
     async def tidy(self) -> None:
         try:
@@ -129,49 +162,15 @@ class LocalImages:
         except OSError as error:
             log.warning("the disk budget could not be checked", cause=str(error))
 
-    async def _get(self, name: str, loan: Loan, timeout: float) -> StoredImage:
-        lookup, turn = (await self._open()).lookup, partial(self._pulls.take, loan.ticket)
-        record = await lookup.known(name, timeout, turn)
-        if not record or not await self._hold(record, name, loan):
-            record = await lookup.converted(name, timeout, turn)
-            await self._fetch(record, name, loan, timeout)
-        return await self._as_image(record)
-
-    async def _hold(self, record: Record, key: str, loan: Loan) -> bool:
-        """Lease it, and say whether the host has all of it."""
-        host = (await self._open()).host
-
-        def hold() -> bool:
-            loan.leases.append(host.lease(record, key, canonical(key), is_awaited=not loan.ticket.is_needed))
-            return host.has(record)
-
-        return await asyncio.to_thread(hold)
-
-    async def _fetch(self, record: Record, key: str, loan: Loan, timeout: float) -> None:
-        """Its turn lasts until there is room again, which bounds by how much the budget is passed."""
-        host = (await self._open()).host
-        if await self._hold(record, key, loan):
-            return
-        async with self._pulls.take(loan.ticket):
-            loan.has_brought = True
-            async with asyncio.timeout(timeout):
-                await host.fetch(record, self.catalog)
-            if loan.ticket.is_needed:  # While it is held, a prefetch would push out what is more useful.
-                await self._hold(record, key, loan)
-                await self.tidy()
-
-    async def _as_image(self, record: Record, build_log: str = "") -> StoredImage:
-        host = (await self._open()).host
-        facts = record.id, record.name, record.config, build_log
-        return StoredImage(*facts, folder=host.files, lowerdir=host.lowerdir(record), record=record)
-
-    async def _open(self) -> _Opened:
+    async def _open(self) -> LocalContext:
         async with self._opening:
             if not self._opened:
                 store, budget_mb = self._settings.store, self._settings.disk_budget_mb
                 host = await HostStore.open(self._namespace, store, budget_mb, may_stub=self._may_stub)
                 converter = Converter(self.catalog, host, self._logins)
-                self._opened = _Opened(host, Lookup(self.catalog, host, self._engine, converter, self._mirrors))
+                lookup = Lookup(self.catalog, host, self._engine, converter, self._mirrors)
+                build = partial(Build, host, self._firewall, self._settings.build_memory_mb)
+                self._opened = LocalContext(host, self.catalog, converter, lookup, self._pulls, build)
         return self._opened
 
 
@@ -179,7 +178,7 @@ class LocalImages:
 def _as_sandbox_errors(purpose: str) -> Iterator[None]:
     try:
         yield
-    except (BadLayer, BadInput) as error:
+    except (BadLayer, BadInput, NoCheckpoint) as error:
         raise ImageUnavailable(f"cannot {purpose}: {error}") from error
     except TimeoutError as error:
         raise ImageUnavailable(f"cannot {purpose}: not done in time") from error

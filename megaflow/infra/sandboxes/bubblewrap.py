@@ -44,6 +44,7 @@ _ROOTS_CAPABILITIES = [
     "SETPCAP", "SETUID", "SYS_CHROOT",
 ]  # fmt: skip
 """Docker's, without devices and packet sockets. They count only in the sandbox's user namespace."""
+AS_ROOT = ("--cap-drop", "ALL", *(word for name in _ROOTS_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")))
 _PROCESSORS = "/sys/devices/system/cpu"
 MOUNT_POINTS = ("/proc", "/dev", "/sys")
 
@@ -90,7 +91,7 @@ class Bubblewrap:
 
     @cached_property
     def _shown(self) -> list[str]:
-        return _machine_files()
+        return machine_files()
 
     def on_machine(self, environment: Environment, mounts: Mounts) -> list[str]:
         """The options for a sandbox that is made of this machine's programs."""
@@ -107,8 +108,7 @@ class Bubblewrap:
     def on_image(self, root: str, variables: Mapping[str, str], memory_mb: int, mounts: Mounts) -> list[str]:
         """For one whose overlay is at `root`. The image's variables must not reach bwrap itself."""
         return [
-            *("--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try", "--cap-drop", "ALL"),
-            *(word for name in _ROOTS_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")),
+            *("--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try", *AS_ROOT),
             *("--bind", root, "/", *self._common(memory_mb * 3 // 4, mounts), "--chmod", "1777", "/dev/shm"),
             *("--tmpfs", "/sys", "--ro-bind-try", _PROCESSORS, _PROCESSORS, "--remount-ro", "/sys"),
             *(word for name in _VARIABLES if name != "PATH" for word in ("--unsetenv", name)),
@@ -142,7 +142,7 @@ class Bubblewrap:
         return spawn(command, ends, env=_VARIABLES, pass_fds=[*wanted.cgroups, *passed.values()], **identity)
 
 
-def _machine_files() -> list[str]:
+def machine_files() -> list[str]:
     arguments = []
     for path in map(Path, _PROGRAMS):
         if path.is_symlink():

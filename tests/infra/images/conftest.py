@@ -40,5 +40,10 @@ async def deployment(tmp_path):
 
 
 @pytest.fixture(params=["stubs if the kernel has them", "copies"])
-async def host(deployment, request):
-    return await deployment.host(may_stub=request.param != "copies")
+def host_options(request):
+    return {"may_stub": request.param != "copies"}
+
+
+@pytest.fixture
+async def host(deployment, host_options):
+    return await deployment.host(**host_options)

@@ -64,9 +64,9 @@ class Registry:
         return archive.spans(archive.images()[0], image.record)
 
     async def push(self, folder: Path) -> str:
-        """The OCI layout's only image. Return its digest."""
-        options = ["--format=v2s2", "--digestfile=digest", self._tls("dest-")]
-        await self._skopeo("copy", "--quiet", *options, "oci:.", f"docker://{self._name}", folder=folder)
+        """The image that `write_image` wrote there. Return its digest."""
+        options = ["--digestfile=digest", self._tls("dest-")]
+        await self._skopeo("copy", "--quiet", *options, "dir:.", f"docker://{self._name}", folder=folder)
         return (folder / "digest").read_text().strip()
 
     def _tls(self, side: str = "") -> str:

@@ -1,11 +1,12 @@
 """A deployment's images in its blob store: a record for each name, a manifest for each layer, and packs of contents."""
 
 import asyncio
+import json
 import os
 import secrets
 import struct
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import groupby, pairwise
 from typing import IO, TypeVar
 
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.images.build_lock import OpenBlobs
 from megaflow.infra.images.store.manifest import BadLayer, Manifest, Place
-from megaflow.infra.images.store.record import Record, file_name
+from megaflow.infra.images.store.record import ARCHITECTURE, Record, file_name
 from megaflow.infra.spool import Spool
 
 T = TypeVar("T")
@@ -64,7 +65,23 @@ class Catalog:
 
     async def put_record(self, key: str, record: Record) -> None:
         async with self.blobs() as blobs:
-            await blobs.put(f"{FOLDER}/{_record_key(key)}", record.model_dump_json().encode())
+            await blobs.put(f"{FOLDER}/{_record_key(key)}", json.dumps({"key": key, **record.model_dump()}).encode())
+
+    async def records(self) -> dict[str, Record]:
+        """By their keys, for machines like this one."""
+        names = [name for name in await self._names("names") if name.endswith(f"-{ARCHITECTURE}.json")]
+        found = {}
+        for data in await together(self._get(f"names/{name}") for name in names):
+            with suppress(ValueError, KeyError):
+                found[json.loads(data or b"")["key"]] = Record.model_validate_json(data or b"")
+        return found
+
+    async def packed_bytes(self) -> int:
+        async def size_of(pack: str) -> int:
+            index = await self._get(f"indexes/{pack}") or b""
+            return sum(stop for *_, stop in _INDEXED.iter_unpack(index[-_INDEXED.size :]))
+
+        return sum(await together(map(size_of, await self._names("indexes"))))
 
     async def manifest(self, diff_id: str) -> bytes | None:
         return await self._get(_layer_key(diff_id))
@@ -77,7 +94,7 @@ class Catalog:
     async def add_layer(self, diff_id: str, scanned: Manifest, frames: IO[bytes]) -> None:
         """Of the contents in `frames`, store those that no pack has."""
         async with self._packing, self.blobs() as blobs:
-            places = await self._find(blobs, scanned.contents)
+            places = await self._find(scanned.contents)
             for batch in _batches({it: place for it, place in scanned.contents.items() if it not in places}):
                 places |= await self._add_pack(blobs, batch, frames)
         manifest = Manifest(scanned.entries, {content: places[content] for content in scanned.contents})
@@ -112,12 +129,12 @@ class Catalog:
         await together(map(in_turn, reads))
         return places
 
-    async def _find(self, blobs: Blobs, contents: Mapping[str, Place]) -> dict[str, Place]:
+    async def _find(self, contents: Mapping[str, Place]) -> dict[str, Place]:
         async def learn(pack: str) -> None:
             index = await self._get(f"indexes/{pack}") or b""
             self._hash_starts[pack] = b"".join(index[at : at + 8] for at in range(0, len(index), _INDEXED.size))
 
-        packs = sorted([key.rpartition("/")[2] async for key in blobs.keys(f"{FOLDER}/indexes")])
+        packs = await self._names("indexes")
         await together(learn(pack) for pack in packs if pack not in self._hash_starts)
         wanted = set(memoryview(b"".join(bytes.fromhex(content[:16]) for content in contents)).cast("Q"))
         likely = await asyncio.to_thread(
@@ -144,6 +161,10 @@ class Catalog:
         index = b"".join(_INDEXED.pack(bytes.fromhex(it), place.start, place.stop) for it, place in places.items())
         await blobs.put(f"{FOLDER}/indexes/{name}", index)
         return places
+
+    async def _names(self, folder: str) -> list[str]:
+        async with self.blobs() as blobs:
+            return sorted([key.rpartition("/")[2] async for key in blobs.keys(f"{FOLDER}/{folder}")])
 
     async def _get(self, key: str) -> bytes | None:
         async with self._requests, self.blobs() as blobs:

@@ -15,10 +15,11 @@ from megaflow.infra.images.retries import Transfer, Turn, with_retries
 from megaflow.infra.images.sources.archive import Archive, Span, chosen, record_of
 from megaflow.infra.images.sources.engine import Engine
 from megaflow.infra.images.sources.registry import Described, Registry
+from megaflow.infra.images.store import export
 from megaflow.infra.images.store.catalog import Catalog, together
 from megaflow.infra.images.store.claims import Claims
 from megaflow.infra.images.store.host import HostStore
-from megaflow.infra.images.store.manifest import BadLayer
+from megaflow.infra.images.store.manifest import BadLayer, short_name
 from megaflow.infra.images.store.record import Record
 from megaflow.infra.images.store.scan import scan
 from megaflow.infra.namespace.client import Descriptor
@@ -77,13 +78,26 @@ class Converter:
             await self.convert(record, lambda *_: asyncio.to_thread(archive.spans, image, record))
         return name, record
 
-    async def convert(self, record: Record, download: Download) -> None:
+    async def convert(self, record: Record, download: Download | None = None) -> None:
         async def add(layers: list[str]) -> None:
             async with self._host.scratch() as folder:
-                spans = await download(layers, folder)
+                layers = [layer for layer in layers if not await self._add_from_host(layer, folder)]
+                spans = await download(layers, folder) if layers and download else {}
                 await together(self._add_layer(layer, spans.get(layer), folder) for layer in layers)
 
         await self._claims.supply(partial(self._catalog.lacking, record.layers), add)
+
+    async def _add_from_host(self, diff_id: str, scratch: Path) -> bool:
+        """The host may hold it for another deployment, and may evict it at any moment."""
+        if not self._host.has_layer(diff_id):
+            return False
+        with tempfile.TemporaryFile(dir=scratch) as frames:
+            try:
+                held = await self._host.call(export.write_frames, short_name(diff_id), Descriptor(frames.fileno()))
+            except (FileNotFoundError, BadLayer):
+                return False
+            await self._catalog.add_layer(diff_id, held, frames)
+        return True
 
     async def _add_layer(self, diff_id: str, span: Span | None, scratch: Path) -> None:
         if not span:

@@ -62,8 +62,8 @@ class HostStore:
             with opened(namespace.own(root / "trials")) as trials:
                 is_followed = await namespace.call(follows_stubs, trials)
             with suppress(FileExistsError):
-                answer.symlink_to("stubs" if is_followed else "copies")
-        kind = answer.readlink().name if may_stub else "copies"
+                answer.symlink_to("yes" if is_followed else "no")  # A link is made whole at once.
+        kind = "stubs" if may_stub and answer.readlink().name == "yes" else "copies"
         return cls(namespace, root / kind, budget_mb, has_stubs=kind == "stubs")
 
     def lowerdir(self, record: Record) -> str:
@@ -79,7 +79,10 @@ class HostStore:
         return None
 
     def has(self, record: Record) -> bool:
-        return all(os.access(f"{self.files}/{layout.TREES}/{short_name(it)}", os.F_OK) for it in record.layers)
+        return all(map(self.has_layer, record.layers))
+
+    def has_layer(self, diff_id: str) -> bool:
+        return os.access(f"{self.files}/{layout.TREES}/{short_name(diff_id)}", os.F_OK)
 
     def lease(self, record: Record, key: str, name: str, *, is_awaited: bool) -> Lease:
         """From now on no sweep takes its layers. `key` is what the task calls it, and `name` is that made canonical."""
@@ -149,6 +152,10 @@ class HostStore:
             finally:
                 await self._remove_scratch(folder)
 
+    def workspace(self, scratch: Path) -> Path:
+        """A folder that the namespace may write, and that goes with that scratch folder."""
+        return self.namespace.own(self.namespace.own(self.files / layout.DRAFTS) / f"{scratch.name}.build")
+
     async def _remove_scratch(self, folder: Path) -> None:
         await self.call(remove_work, folder.name)
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
@@ -157,7 +164,10 @@ class HostStore:
     def entries(self) -> dict[str, CachedImage]:
         """With the bytes that each layer takes. A file that layers share counts for one of them."""
         entries = self.index.entries()
-        sizes = {layer: self._weight(layer) for layer in {it for entry in entries.values() for it in entry.layers}}
+        sizes = {
+            layer: self._sum(layout.WEIGHTS, layer)
+            for layer in {it for entry in entries.values() for it in entry.layers}
+        }
         for entry in entries.values():
             entry.layers = {layer: sizes[layer] for layer in entry.layers}
         return entries
@@ -165,9 +175,12 @@ class HostStore:
     def is_whole(self, entry: CachedImage) -> bool:
         return all((self.files / layout.TREES / layer).exists() for layer in entry.layers)
 
-    def _weight(self, layer: str) -> int:
+    def whole_size(self, layer: str) -> int:
+        return self._sum(layout.SIZES, layer)
+
+    def _sum(self, folder: str, layer: str) -> int:
         with suppress(FileNotFoundError, ValueError):
-            return sum(map(int, (self.files / layout.WEIGHTS / layer).read_text().split()))
+            return sum(map(int, (self.files / folder / layer).read_text().split()))
         return 0
 
     async def tidy(self) -> None:

@@ -16,10 +16,15 @@ CHARGES = "charges"
 """For each layer, the names of the objects that count as its own. Each object counts for one layer."""
 WEIGHTS = "weights"
 """For each layer, numbers that add up to the bytes of its tree and of those objects."""
+SIZES = "sizes"
+"""For each layer, the bytes that it would take if it shared nothing."""
 DRAFTS = "drafts"
 """What is being written or removed, each named for its layer or build."""
 EMPTY = "empty"
 """The tree of an image with no layer."""
+
+NOBODY = 65534
+"""It stands in for ids that the namespace lacks."""
 
 INODE_BYTES = 256
 BLOCK_BYTES = 4096
@@ -53,7 +58,7 @@ def draft_for(owner: str) -> str:
 def working_in(store: int) -> Iterator[None]:
     os.fchdir(store)
     try:
-        for folder in (OBJECTS, TREES, MANIFESTS, USES, CHARGES, WEIGHTS, DRAFTS, EMPTY):
+        for folder in (OBJECTS, TREES, MANIFESTS, USES, CHARGES, WEIGHTS, SIZES, DRAFTS, EMPTY):
             Path(folder).mkdir(exist_ok=True)
         yield
     finally:

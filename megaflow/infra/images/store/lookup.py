@@ -71,6 +71,10 @@ class Lookup:
             return record
         if record := await self.whole(name):
             return record
+        if (record := self._host.record(canonical(name))) and record.source != "registry":
+            await self._converter.convert(record)
+            await self.publish(name, record)
+            return record
         async with build_lock(self._catalog.blobs, f"image-{file_name(canonical(name))}", timeout):
             return await self.whole(name) or await self._from_registry(name, timeout, turn)
 

@@ -1,6 +1,7 @@
 """A layer's manifest, which lists its paths and says where in the packs each content is. This is a stored format."""
 
 import base64
+import hashlib
 import json
 import struct
 from collections.abc import Iterator
@@ -74,10 +75,14 @@ def short_name(sha256: str) -> str:
     return base64.urlsafe_b64encode(bytes.fromhex(sha256.removeprefix("sha256:")))[:22].decode()
 
 
-def frame(piece: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
-    """In a pack, each `FRAME_BYTES` of a content is a zstd frame, after its length."""
-    packed = compressor.compress(piece)
-    return _LENGTH.pack(len(packed)) + packed
+def write_frames(content: IO[bytes], output: IO[bytes], compressor: zstandard.ZstdCompressor) -> str:
+    """In a pack, each `FRAME_BYTES` of a content is a zstd frame, after its length. Return the content's SHA-256."""
+    digest = hashlib.sha256()
+    while piece := content.read(FRAME_BYTES):
+        digest.update(piece)
+        packed = compressor.compress(piece)
+        output.writelines([_LENGTH.pack(len(packed)), packed])
+    return digest.hexdigest()
 
 
 def pieces(file: IO[bytes], length: int, decompressor: zstandard.ZstdDecompressor) -> Iterator[bytes]:

@@ -174,12 +174,10 @@ class _Layer:
             raise _bomb(self._limit)
         if member.size <= 0 or not (file := tar.extractfile(member)):
             return ""
-        digest, start = hashlib.sha256(), self._frames.tell()
-        while piece := file.read(m.FRAME_BYTES):
-            digest.update(piece)
-            self._frames.write(m.frame(piece, self._compressor))
-        self._contents.setdefault(digest.hexdigest(), Place(member.size, "", start, self._frames.tell()))
-        return digest.hexdigest()
+        start = self._frames.tell()
+        content = m.write_frames(file, self._frames, self._compressor)
+        self._contents.setdefault(content, Place(member.size, "", start, self._frames.tell()))
+        return content
 
     def _add_folders(self, folder: str, path: str) -> None:
         """A tar file need not list them."""

@@ -30,7 +30,7 @@ def sweep(store: int, kept: Collection[str]) -> None:
         for name in unused:
             Path(object_path(name)).unlink(missing_ok=True)
         for layer in unwanted:
-            for folder in (layout.CHARGES, layout.WEIGHTS, layout.MANIFESTS, layout.USES):
+            for folder in (layout.CHARGES, layout.WEIGHTS, layout.SIZES, layout.MANIFESTS, layout.USES):
                 Path(folder, layer).unlink(missing_ok=True)
 
 

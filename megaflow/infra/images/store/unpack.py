@@ -11,11 +11,8 @@ import zstandard
 
 from megaflow.infra.images.store import layout, stubs, sweep
 from megaflow.infra.images.store import manifest as m
-from megaflow.infra.images.store.layout import object_path, working_in
+from megaflow.infra.images.store.layout import NOBODY, object_path, working_in
 from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, Place, short_name
-
-NOBODY = 65534
-"""It stands in for ids that the namespace lacks."""
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _INSTALLED = re.compile(
@@ -81,8 +78,16 @@ def add_tree(store: int, layer: str, has_stubs: bool, has_owners: bool) -> None:
         finally:
             os.close(root)
         layout.add_weight(layer, size)
+        with open(f"{layout.SIZES}/{layer}", "w") as note:
+            note.write(str(_whole_size(manifest)))
         os.rename(draft, f"{layout.TREES}/{layer}")
         sweep.remove_drafts(layer)
+
+
+def _whole_size(manifest: Manifest) -> int:
+    files = (manifest.contents[it.target].size if it.target else 0 for it in manifest.entries if it.kind == m.FILE)
+    folders = (layout.BLOCK_BYTES for it in manifest.entries if it.kind in (m.FOLDER, m.OPAQUE))
+    return sum(map(layout.on_disk, (*files, *folders)))
 
 
 class _Tree:
