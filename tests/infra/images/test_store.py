@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from random import Random
 
 import pytest
 
@@ -14,7 +15,7 @@ from megaflow.infra.images.store.host import opened
 from megaflow.infra.sandboxes import ImageUnavailable
 from megaflow.schemas.errors import Outage
 from tests.infra.images.rig import layer, lease, member, object_bytes, use
-from tests.infra.sandboxes.registry import MB
+from tests.infra.sandboxes.registry import MB, sha256
 from tests.infra.sandboxes.rig import eventually
 
 SHARED = os.urandom(MB)
@@ -24,12 +25,12 @@ import asyncio, sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 from megaflow.infra.images.store.host import HostStore
-from megaflow.infra.images.store.unpack import add_tree
+from megaflow.infra.images.store.trees import add
 from megaflow.infra.namespace.client import UserNamespace
 from tests.infra.images.rig import Deployment, use
 
 async def call(self, function, *arguments, call=HostStore.call):
-    if function is add_tree:
+    if function is add:
         async with self.scratch():
             print("its objects are stored", flush=True)
             await asyncio.Event().wait()
@@ -68,6 +69,22 @@ async def test_the_next_image_costs_its_new_files_and_a_few_requests(deployment,
     reads.clear()
     assert await deployment.look(await deployment.host(), "some", "cat app/* | wc -c") == str(100 * 20_000)
     assert sum("/packs/" in key for key in reads) == catalog.RANGES_PER_PACK
+
+
+async def test_a_git_pack_costs_what_the_hosts_other_git_packs_lack(deployment):
+    random = Random(0)
+    parts, new = [random.randbytes(MB) for _ in range(5)], random.randbytes(50_000)
+    orders = {"old": parts, "next": [parts[0], new, *parts[2:]], "again": [new, parts[1], parts[1], parts[4][::2]]}
+    packs = {name: b"PACK\0\0\0\2" + b"".join(order) for name, order in orders.items()}
+    host, costs = await deployment.host(disk_budget_mb=16), []
+    for name, pack in packs.items():
+        await deployment.add(name, layer(member("pack", pack)))
+        before = host.catalog.bytes_read
+        assert await deployment.look(host, name, "sha256sum < pack") == f"{sha256(pack)[7:]}  -"
+        costs.append(host.catalog.bytes_read - before)
+
+    assert costs[1] < 80_000 and costs[2] < 0.6 * MB and deployment.packed_bytes() < 5.7 * MB
+    assert await deployment.look(await deployment.host(), "again", "wc -c < pack") == str(len(packs["again"]))
 
 
 async def test_images_that_are_fetched_side_by_side_bring_a_shared_file_once(deployment):

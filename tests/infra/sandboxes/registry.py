@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import urllib.request
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -65,23 +66,31 @@ class Registry:
         manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [it for _, it in layers]}
         self._send("PUT", f"http://{self.address}/v2/{repository}/manifests/{tag}", json.dumps(manifest).encode())
 
+    def manifest(self, repository, tag):
+        return json.loads(self._send("GET", f"http://{self.address}/v2/{repository}/manifests/{tag}", None)[1])
+
     def _add_blob(self, repository, data, kind):
-        place = self._send("POST", f"http://{self.address}/v2/{repository}/blobs/uploads/", b"")["Location"]
+        place = self._send("POST", f"http://{self.address}/v2/{repository}/blobs/uploads/", b"")[0]["Location"]
         self._send("PUT", f"{place}&digest={sha256(data)}", data)
         return {"mediaType": f"application/vnd.docker.image.{kind}", "size": len(data), "digest": sha256(data)}
 
     def _send(self, method, url, data):
-        headers = {"Authorization": basic(*ACCOUNT), "Content-Type": MANIFEST}
+        headers = {"Authorization": basic(*ACCOUNT), "Content-Type": MANIFEST, "Accept": MANIFEST}
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(urllib.request.Request(url, data, headers, method=method)) as reply:
-            return reply.headers
+            return reply.headers, reply.read()
 
 
 @pytest.fixture(scope="session")
 def real_registry(tmp_path_factory):
     if not shutil.which("docker-registry"):
         unavailable("docker-registry is not installed")
-    folder = tmp_path_factory.mktemp("registry")
+    with running_registry(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry
+
+
+@contextmanager
+def running_registry(folder):
     registry = Registry(folder)
     settings = {
         "version": "0.1",

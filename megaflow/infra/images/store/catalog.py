@@ -14,8 +14,9 @@ from pydantic import ValidationError
 
 from megaflow.infra.blobs import Blobs
 from megaflow.infra.images.build_lock import OpenBlobs
-from megaflow.infra.images.store.manifest import BadLayer, Manifest, Place
+from megaflow.infra.images.store.manifest import FILE, BadLayer, Manifest, Place
 from megaflow.infra.images.store.record import ARCHITECTURE, Record, file_name
+from megaflow.infra.images.store.staging import Staged
 from megaflow.infra.spool import Spool
 
 T = TypeVar("T")
@@ -26,12 +27,12 @@ PACK_BYTES = 2**25
 """A pack ends with the content that takes it past this size."""
 READ_BYTES = 2**23
 REQUESTS_AT_ONCE = 8
-RANGES_PER_PACK = 16
+RANGES_PER_PACK = 64
 GAP_BYTES = 2**14
 """A gap of this size costs less to read than another request does."""
 
 _INDEXED = struct.Struct(">32sQQ")
-"""A pack's index has this for each content: its SHA-256, and the start and stop of its frames."""
+"""A pack's index has this for each content and piece: its hash, and where it starts and stops."""
 
 
 class Catalog:
@@ -91,21 +92,21 @@ class Catalog:
         starts = await together(self._read(_layer_key(diff_id), 0, 1) for diff_id in wanted)
         return [diff_id for diff_id, start in zip(wanted, starts, strict=True) if not start]
 
-    async def add_layer(self, diff_id: str, scanned: Manifest, frames: IO[bytes]) -> None:
-        """Of the contents in `frames`, store those that no pack has."""
+    async def add_layer(self, diff_id: str, staged: Staged, frames: IO[bytes]) -> None:
+        """Of the contents and pieces in `frames`, store those that no pack has."""
         async with self._packing, self.blobs() as blobs:
-            places = await self._find(scanned.contents)
-            for batch in _batches({it: place for it, place in scanned.contents.items() if it not in places}):
+            places = await self._find(staged.places)
+            for batch in _batches({it: place for it, place in staged.places.items() if it not in places}):
                 places |= await self._add_pack(blobs, batch, frames)
-        manifest = Manifest(scanned.entries, {content: places[content] for content in scanned.contents})
-        await blobs.put(f"{FOLDER}/{_layer_key(diff_id)}", await asyncio.to_thread(manifest.dump))
+        manifest = await asyncio.to_thread(lambda: _manifest(staged, places).dump())
+        await blobs.put(f"{FOLDER}/{_layer_key(diff_id)}", manifest)
 
     async def download(self, wanted: Mapping[str, Place], target: IO[bytes]) -> dict[str, Place]:
         """Write those contents' frames to `target`, and return where they are in it."""
         places: dict[str, Place] = {}
         reads, end = [], 0
         for run in _runs(wanted):
-            first, last = wanted[run[0]], wanted[run[-1]]
+            first, last = wanted[run[0]], max((wanted[it] for it in run), key=lambda it: it.stop)
             shift = end - first.start
             for content in run:
                 place = wanted[content]
@@ -196,6 +197,23 @@ def _record_key(key: str) -> str:
 
 def _layer_key(diff_id: str) -> str:
     return f"layers/{diff_id.removeprefix('sha256:')}"
+
+
+def _manifest(staged: Staged, places: dict[str, Place]) -> Manifest:
+    splices = {content: _joined(places[it] for it in pieces) for content, pieces in staged.pieces.items()}
+    whole = {content: Place(sum(it.size for it in ranges), "", 0, 0) for content, ranges in splices.items()}
+    used = (it.target for it in staged.entries if it.kind == FILE and it.target)
+    return Manifest(staged.entries, {content: whole.get(content) or places[content] for content in used}, splices)
+
+
+def _joined(pieces: Iterable[Place]) -> list[Place]:
+    ranges: list[Place] = []
+    for piece in pieces:
+        if ranges and (last := ranges[-1]).pack == piece.pack and last.stop == piece.start:
+            ranges[-1] = Place(last.size + piece.size, last.pack, last.start, piece.stop)
+        else:
+            ranges.append(piece)
+    return ranges
 
 
 def _batches(contents: dict[str, Place]) -> list[dict[str, Place]]:

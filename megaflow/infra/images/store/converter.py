@@ -93,7 +93,7 @@ class Converter:
             return False
         with tempfile.TemporaryFile(dir=scratch) as frames:
             try:
-                held = await self._host.call(export.write_frames, short_name(diff_id), Descriptor(frames.fileno()))
+                held = await self._host.call(export.stage, short_name(diff_id), Descriptor(frames.fileno()))
             except (FileNotFoundError, BadLayer):
                 return False
             await self._catalog.add_layer(diff_id, held, frames)

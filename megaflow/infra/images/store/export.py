@@ -6,12 +6,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import IO
 
-import zstandard
-
 from megaflow.infra.checkpoints import files
 from megaflow.infra.images.store import layout
 from megaflow.infra.images.store import manifest as m
-from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, Place, short_name
+from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, short_name
+from megaflow.infra.images.store.staging import Staged, Staging
 from megaflow.infra.namespace.chroot import inside
 
 _TYPES = {m.FILE: tarfile.REGTYPE, m.FOLDER: tarfile.DIRTYPE, m.OPAQUE: tarfile.DIRTYPE, m.PIPE: tarfile.FIFOTYPE}
@@ -36,17 +35,15 @@ def write_stored(store: int, layer: str, target: int) -> None:
         output.write(_END)
 
 
-def write_frames(store: int, layer: str, frames: int) -> Manifest:
+def stage(store: int, layer: str, frames: int) -> Staged:
     """As `scan`, for a layer that the host has."""
     with layout.working_in(store), open(frames, "wb", closefd=False) as output:
-        manifest, compressor = Manifest.load(Path(layout.MANIFESTS, layer).read_bytes()), zstandard.ZstdCompressor()
+        manifest, staging = Manifest.load(Path(layout.MANIFESTS, layer).read_bytes()), Staging(output)
         for content, place in manifest.contents.items():
-            start = output.tell()
             with Path(layout.object_path(short_name(content))).open("rb") as file:
-                if m.write_frames(file, output, compressor) != content:
+                if staging.add(file, place.size) != content:
                     raise BadLayer("a file in the host's store is damaged")
-            manifest.contents[content] = Place(place.size, "", start, output.tell())
-        return manifest
+        return staging.staged(manifest.entries)
 
 
 def write_upper(upper: int, left_out: Collection[str], target: int) -> None:

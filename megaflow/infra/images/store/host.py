@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,10 +15,10 @@ from pydantic import ValidationError
 
 from megaflow.infra.images.cache_index import CachedImage, CacheIndex, Lease, budget_for
 from megaflow.infra.images.eviction import victims, weight
-from megaflow.infra.images.store import layout, unpack
+from megaflow.infra.images.store import layout, objects, trees
 from megaflow.infra.images.store.catalog import Catalog, together
 from megaflow.infra.images.store.claims import Claims
-from megaflow.infra.images.store.manifest import BadLayer, Place, short_name
+from megaflow.infra.images.store.manifest import BadLayer, short_name
 from megaflow.infra.images.store.record import Record, file_name
 from megaflow.infra.images.store.stubs import follows_stubs
 from megaflow.infra.images.store.sweep import remove_work, sweep
@@ -116,25 +115,32 @@ class HostStore:
         layer = short_name(diff_id)
         tree = self.files / layout.TREES / layer
 
-        async def lacking(manifest: bytes) -> dict[str, Place]:
-            async with _entered(self._locks.shared(_SWEEPING)):
-                return await self.call(unpack.begin, layer, manifest)
-
-        async def bring(contents: dict[str, Place]) -> None:
-            with tempfile.TemporaryFile(dir=self._folder / "scratch") as frames:
-                places = await catalog.download(contents, frames)
-                await self.call(unpack.add_objects, layer, Descriptor(frames.fileno()), places)
-
         while not tree.exists():
             async with self._turns:
                 with self._locks.seizing(f"layer-{layer}") as is_seized:
                     if is_seized and not tree.exists():
                         if not (manifest := await catalog.manifest(diff_id)):
                             raise BadLayer(f"the blob store has lost the manifest of {diff_id}")
-                        await self._claims.supply(partial(lacking, manifest), bring)
-                        await self.call(unpack.add_tree, layer, self.has_stubs, self.namespace.ids.has_range)
+                        await self._fetch_objects(layer, manifest, catalog)
+                        await self.call(trees.add, layer, self.has_stubs, self.namespace.ids.has_range)
                         return
             await asyncio.sleep(POLL_SECONDS)
+
+    async def _fetch_objects(self, layer: str, manifest: bytes, catalog: Catalog) -> None:
+        lacking = objects.Lacking({}, {})
+
+        async def look() -> set[str]:
+            nonlocal lacking
+            async with _entered(self._locks.shared(_SWEEPING)):
+                lacking = await self.call(objects.begin, layer, manifest)
+            return {*lacking.places, *lacking.drafts}
+
+        async def bring(_: set[str]) -> None:
+            with tempfile.TemporaryFile(dir=self._folder / "scratch") as fetched:
+                places = await catalog.download(lacking.places, fetched)
+                await self.call(objects.add, layer, Descriptor(fetched.fileno()), lacking._replace(places=places))
+
+        await self._claims.supply(look, bring)
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """In a worker of the namespace, with a descriptor of `files` as its first argument."""

@@ -18,6 +18,8 @@ WEIGHTS = "weights"
 """For each layer, numbers that add up to the bytes of its tree and of those objects."""
 SIZES = "sizes"
 """For each layer, the bytes that it would take if it shared nothing."""
+SPLICES = "splices"
+"""For each object that is a git pack, the ranges of packs that it was made of."""
 DRAFTS = "drafts"
 """What is being written or removed, each named for its layer or build."""
 EMPTY = "empty"
@@ -58,7 +60,7 @@ def draft_for(owner: str) -> str:
 def working_in(store: int) -> Iterator[None]:
     os.fchdir(store)
     try:
-        for folder in (OBJECTS, TREES, MANIFESTS, USES, CHARGES, WEIGHTS, SIZES, DRAFTS, EMPTY):
+        for folder in (OBJECTS, TREES, MANIFESTS, USES, CHARGES, WEIGHTS, SIZES, SPLICES, DRAFTS, EMPTY):
             Path(folder).mkdir(exist_ok=True)
         yield
     finally:

@@ -1,7 +1,6 @@
 """A layer's manifest, which lists its paths and says where in the packs each content is. This is a stored format."""
 
 import base64
-import hashlib
 import json
 import struct
 from collections.abc import Iterator
@@ -48,12 +47,19 @@ class Manifest(NamedTuple):
     entries: list[Entry]
     contents: dict[str, Place]
     """By SHA-256."""
+    splices: dict[str, list[Place]]
+    """For each content whose own place names no pack, the ranges of plain bytes that make it."""
 
     def dump(self) -> bytes:
         """A file names its content by number, so that each hash is written once."""
         numbers = {content: number for number, content in enumerate(self.contents)}
         entries = [(*it[:6], numbers[it.target], it[7]) if it.kind == FILE and it.target else it for it in self.entries]
-        stored = {"entries": entries, "hashes": list(numbers), "places": list(self.contents.values())}
+        stored: dict[str, object] = {
+            "entries": entries,
+            "hashes": list(numbers),
+            "places": list(self.contents.values()),
+        }
+        stored["splices"] = list(self.splices.items())
         return zstandard.ZstdCompressor(9, write_checksum=True).compress(json.dumps(stored).encode())
 
     @classmethod
@@ -67,7 +73,8 @@ class Manifest(NamedTuple):
             if isinstance(row[6], int):
                 row[6] = hashes[row[6]]
         places = map(Place._make, stored["places"])
-        return cls(list(map(Entry._make, stored["entries"])), dict(zip(hashes, places, strict=True)))
+        splices = {content: list(map(Place._make, ranges)) for content, ranges in stored["splices"]}
+        return cls(list(map(Entry._make, stored["entries"])), dict(zip(hashes, places, strict=True)), splices)
 
 
 def short_name(sha256: str) -> str:
@@ -75,17 +82,13 @@ def short_name(sha256: str) -> str:
     return base64.urlsafe_b64encode(bytes.fromhex(sha256.removeprefix("sha256:")))[:22].decode()
 
 
-def write_frames(content: IO[bytes], output: IO[bytes], compressor: zstandard.ZstdCompressor) -> str:
-    """In a pack, each `FRAME_BYTES` of a content is a zstd frame, after its length. Return the content's SHA-256."""
-    digest = hashlib.sha256()
-    while piece := content.read(FRAME_BYTES):
-        digest.update(piece)
-        packed = compressor.compress(piece)
-        output.writelines([_LENGTH.pack(len(packed)), packed])
-    return digest.hexdigest()
+def frame(block: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
+    """In a pack, each `FRAME_BYTES` of a content is a zstd frame, after its length."""
+    packed = compressor.compress(block)
+    return _LENGTH.pack(len(packed)) + packed
 
 
-def pieces(file: IO[bytes], length: int, decompressor: zstandard.ZstdDecompressor) -> Iterator[bytes]:
+def blocks(file: IO[bytes], length: int, decompressor: zstandard.ZstdDecompressor) -> Iterator[bytes]:
     """The content whose frames are the next `length` bytes."""
     while length > 0:
         try:

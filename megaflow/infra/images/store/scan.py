@@ -10,7 +10,8 @@ from typing import IO, Any
 import zstandard
 
 from megaflow.infra.images.store import manifest as m
-from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, Place
+from megaflow.infra.images.store.manifest import BadLayer, Entry
+from megaflow.infra.images.store.staging import Staged, Staging
 
 FREE_BYTES = 2**30
 MOST_GROWTH = 100
@@ -28,8 +29,8 @@ _MEMORY_DISKS = (1, 7)
 """The major numbers of ram and loop disks, which old distributions have in /dev."""
 
 
-def scan(source: int, start: int, stop: int, diff_id: str, frames: int) -> Manifest:
-    """The layer is that range of `source`. Its contents go to `frames`, which stands for their pack in the result."""
+def scan(source: int, start: int, stop: int, diff_id: str, frames: int) -> Staged:
+    """The layer is that range of `source`. Its contents go to `frames`."""
     limit = max(FREE_BYTES, MOST_GROWTH * (stop - start))
     stream = _Hashed(_unpacked(source, start, stop), limit)
     with open(frames, "wb", closefd=False) as file:
@@ -47,7 +48,7 @@ def scan(source: int, start: int, stop: int, diff_id: str, frames: int) -> Manif
             raise BadLayer(f"it is no whole tar file ({error})") from None
     if (found := f"sha256:{stream.digest.hexdigest()}") != diff_id:
         raise BadLayer(f"its content does not match its digest: it is {found}")
-    return layer.manifest()
+    return layer.staged()
 
 
 _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, EOFError, ValueError, RecursionError)
@@ -110,12 +111,10 @@ def _bomb(limit: int) -> BadLayer:
 
 class _Layer:
     def __init__(self, frames: IO[bytes], limit: int) -> None:
-        self._frames, self._limit = frames, limit
+        self._staging, self._limit = Staging(frames), limit
         self._entries: dict[str, Entry] = {}
         self._originals: dict[str, Entry] = {}
         """For each hard link, its file as it was then."""
-        self._contents: dict[str, Place] = {}
-        self._compressor = zstandard.ZstdCompressor()
         self._bytes = self._name_bytes = 0
 
     def add(self, member: tarfile.TarInfo, tar: tarfile.TarFile) -> None:
@@ -132,15 +131,14 @@ class _Layer:
         else:
             self._put(self._entry(path, member, tar))
 
-    def manifest(self) -> Manifest:
+    def staged(self) -> Staged:
         """A hard link whose file was replaced later in the layer becomes a file itself."""
         entries = list(self._entries.values())
         for place, entry in enumerate(entries):
             if entry.kind == m.HARD_LINK and self._entries[entry.target] is not self._originals[entry.path]:
                 entries[place] = self._originals[entry.path]._replace(path=entry.path)
         entries.sort(key=lambda it: it.kind == m.HARD_LINK)
-        used = (it.target for it in entries if it.kind == m.FILE and it.target)
-        return Manifest(entries, {content: self._contents[content] for content in used})
+        return self._staging.staged(entries)
 
     def _entry(self, path: str, member: tarfile.TarInfo, tar: tarfile.TarFile) -> Entry:
         if member.isdir():
@@ -174,10 +172,7 @@ class _Layer:
             raise _bomb(self._limit)
         if member.size <= 0 or not (file := tar.extractfile(member)):
             return ""
-        start = self._frames.tell()
-        content = m.write_frames(file, self._frames, self._compressor)
-        self._contents.setdefault(content, Place(member.size, "", start, self._frames.tell()))
-        return content
+        return self._staging.add(file, member.size)
 
     def _add_folders(self, folder: str, path: str) -> None:
         """A tar file need not list them."""

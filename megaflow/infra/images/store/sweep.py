@@ -29,6 +29,8 @@ def sweep(store: int, kept: Collection[str]) -> None:
             uncharged -= used
         for name in unused:
             Path(object_path(name)).unlink(missing_ok=True)
+        for name in unused.intersection(path.name for path in Path(layout.SPLICES).iterdir()):
+            Path(layout.SPLICES, name).unlink()
         for layer in unwanted:
             for folder in (layout.CHARGES, layout.WEIGHTS, layout.SIZES, layout.MANIFESTS, layout.USES):
                 Path(folder, layer).unlink(missing_ok=True)

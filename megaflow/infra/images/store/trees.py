@@ -1,18 +1,15 @@
-"""Puts a layer on the host: first the contents that it lacks, and then the layer's tree."""
+"""Writes a layer's tree, once the host has its contents."""
 
 import errno
-import hashlib
 import os
 import re
 import stat
 from contextlib import suppress
 
-import zstandard
-
 from megaflow.infra.images.store import layout, stubs, sweep
 from megaflow.infra.images.store import manifest as m
 from megaflow.infra.images.store.layout import NOBODY, object_path, working_in
-from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, Place, short_name
+from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, short_name
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _INSTALLED = re.compile(
@@ -20,54 +17,7 @@ _INSTALLED = re.compile(
 )
 
 
-def begin(store: int, layer: str, manifest: bytes) -> dict[str, Place]:
-    """Claim the layer's objects against a sweep, and return the contents that the host lacks."""
-    contents = Manifest.load(manifest).contents
-    names = {short_name(content): content for content in contents}
-    with working_in(store):
-        sweep.remove_drafts(layer)
-        for folder, data in ((layout.USES, "\n".join(names).encode()), (layout.MANIFESTS, manifest)):
-            with open(draft := layout.draft_for(layer), "wb") as file:
-                file.write(data)
-            os.rename(draft, f"{folder}/{layer}")
-        return {it: contents[it] for name, it in names.items() if not _has(name, contents[it].size)}
-
-
-def _has(name: str, size: int) -> bool:
-    """A power cut may have left it short."""
-    try:
-        return os.stat(object_path(name)).st_size == size
-    except FileNotFoundError:
-        return False
-
-
-def add_objects(store: int, layer: str, frames: int, places: dict[str, Place]) -> None:
-    """`places` are ranges of `frames`."""
-    decompressor, added = zstandard.ZstdDecompressor(), {}
-    with working_in(store), open(frames, "rb", closefd=False) as source:
-        draft = layout.draft_for(layer)
-        for content, place in places.items():
-            digest, path = hashlib.sha256(), object_path(name := short_name(content))
-            source.seek(place.start)
-            with open(draft, "wb", buffering=0) as file:
-                for piece in m.pieces(source, place.stop - place.start, decompressor):
-                    digest.update(piece)
-                    if file.write(piece) < len(piece):
-                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            if digest.hexdigest() != content:
-                raise BadLayer(f"a content in the pack {place.pack} does not match its hash")
-            if _has(name, place.size):  # Another process has just brought it, and a sandbox may have it open.
-                continue
-            try:
-                os.rename(draft, path)
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.rename(draft, path)
-            added[name] = place.size
-        layout.charge(layer, added)
-
-
-def add_tree(store: int, layer: str, has_stubs: bool, has_owners: bool) -> None:
+def add(store: int, layer: str, has_stubs: bool, has_owners: bool) -> None:
     with working_in(store):
         with open(f"{layout.MANIFESTS}/{layer}", "rb") as file:
             manifest = Manifest.load(file.read())
