@@ -59,6 +59,10 @@ SETTINGS: dict[str, Any] = {
         Option(metavar="KIND", help="docker, local, or a plug-in's. Default: docker, when an engine answers."),
     ],
     "default_image": Annotated[str | None, Option(metavar="IMAGE", help="The Docker image for tasks that name none.")],
+    "checkpoints": Annotated[
+        bool | None,
+        Option("--checkpoints/--no-checkpoints", help="Store what each step changed, to restore it. Default: on."),
+    ],
     "max_steps": Annotated[int | None, Option(metavar="N", help="The most model replies in a rollout. Default: 100.")],
     "action_timeout": Annotated[
         float | None, Option(metavar="SECONDS", help="The time for one command. Default: 120.")
@@ -96,7 +100,7 @@ SETTINGS: dict[str, Any] = {
 SELECTION = "filters", "slice"
 AGENT = "agent", "agent_config", "grading"
 ENDPOINT = "model", "base_url", "engine"
-WORKERS = "concurrency", "sandbox", "default_image"
+WORKERS = "concurrency", "sandbox", "default_image", "checkpoints"
 SAMPLING = "temperature", "top_p", "max_tokens", "reasoning_effort", "extra_body"
 STEPS = "max_steps", "action_timeout", *SAMPLING, "token_in", "max_cost"
 DEPLOYMENT = "home", "bus"

@@ -52,7 +52,7 @@ class Regrade:
             request = self._request(
                 loaded, parent.request.model_dump(include={*Recipe.model_fields, "group", "sample"})
             )
-            origin, sources = with_own_checkpoints(stopped(parent, loaded.task, request.grading), request.run)
+            origin, sources = with_own_checkpoints(stopped(parent, loaded.task), request.run)
             self.archives[task.name] |= {copy: copying(self._blobs, key) for copy, key in sources.items()}
             work = origin.work and self._copy(request, origin.work)
             self._add(request, origin.model_copy(update={"work": work}))

@@ -9,8 +9,7 @@ from megaflow.domain.rollout.state import RolloutState
 from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, as_bad_input
-from megaflow.schemas.repositories import Grading
-from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, RestorePoint, StopReason, digest
+from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, RestorePoint, StopReason
 from megaflow.schemas.tasks import Task
 from megaflow.schemas.topics import checkpoint_folder
 
@@ -68,7 +67,7 @@ def is_regradable(rollout: RolloutState) -> bool:
     return isinstance(rollout.ending, e.RolloutGraded)
 
 
-def stopped(parent: RolloutState, task: Task, grading: Grading | None = None) -> Origin:
+def stopped(parent: RolloutState, task: Task) -> Origin:
     """Where a regrade starts. Its steps are copies, which nobody trains on, so token ids stay behind."""
     before, earlier = parent.request.task, parent.request.origin
     takes_the_same = before.repository if task.repository else before.artifacts == task.artifacts
@@ -79,9 +78,6 @@ def stopped(parent: RolloutState, task: Task, grading: Grading | None = None) ->
         step.model_copy(update={"reply": step.reply and step.reply.model_copy(update={"tokens": None})})
         for step in _past(parent)
     ]
-    is_set_up_alike = (before.environment, before.repository) == (task.environment, task.repository) and (
-        not task.repository or grading in (None, parent.request.grading)
-    )
     origin = _origin(
         parent,
         steps,
@@ -93,7 +89,7 @@ def stopped(parent: RolloutState, task: Task, grading: Grading | None = None) ->
     )
     if origin.is_forfeit or (work and task.grader):  # The agent's sandbox is not needed.
         return origin.model_copy(update={"checkpoints": []})
-    if origin.checkpoints and not is_set_up_alike:
+    if origin.checkpoints and (before.environment, before.repository) != (task.environment, task.repository):
         reason = "the task's environment has changed since its checkpoints were taken"
         return origin.model_copy(update={"checkpoints": [], "replay_reason": reason})
     return origin
@@ -102,7 +98,8 @@ def stopped(parent: RolloutState, task: Task, grading: Grading | None = None) ->
 def with_own_checkpoints(origin: Origin, run: str) -> tuple[Origin, dict[str, str]]:
     """With layers in the new run's folder, so that pruning the old run takes nothing. Also each copy's source."""
     folder = checkpoint_folder(run, origin.rollout)
-    copies = {key: f"{folder}/{digest(key)}.tar.gz" for point in origin.checkpoints for key in point.checkpoint.layers}
+    keys = (key for point in origin.checkpoints for key in point.checkpoint.layers)
+    copies = {key: f"{folder}/{key.rpartition('/')[2]}" for key in keys}  # A layer's name is its hash.
     points = [
         RestorePoint(
             units=point.units,

@@ -26,3 +26,8 @@ class Checkpoint(Data):
     """The command lines of what was running, which a restore starts again."""
     obstacle: str | None = None
     """Why it cannot be restored, although its files can be read."""
+
+    @property
+    def kind(self) -> str:
+        """Of the sandbox that it was taken in."""
+        return self.base.partition(" ")[0].removesuffix(",")

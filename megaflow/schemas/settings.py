@@ -275,6 +275,10 @@ class SandboxSettings(BaseModel):
     warm_sandboxes: int = Field(default=2, ge=0, le=64)
     """How many of each queue's next requests get a sandbox ahead of need, and the most such sandboxes on a host. 0
     turns it off."""
+    checkpoints: bool = True
+    """Store what each step changed, so that rebuilds, forks, retries and regrades need not run its actions again."""
+    checkpoint_limit_mb: Count = 1024
+    """The most that a sandbox's changed files may add up to. A step past that gets no checkpoint, and is replayed."""
     host: HostSettings = HostSettings()
     images: ImageSettings = ImageSettings()
     fleet: FleetSettings | None = None

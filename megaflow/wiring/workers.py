@@ -181,7 +181,9 @@ def machine_of(settings: Settings, roles: Collection[Role]) -> Machine:
 
 
 def host_context(settings: Settings, runtime: Runtime, blobs: Blobs) -> HostContext:
-    return HostContext(runtime, blobs, Kits(settings.scaffolds_dir), settings.image_repository)
+    limit = settings.checkpoint_limit_mb if settings.checkpoints else None
+    kinds = getattr(runtime, "by_name", {})  # Importing `FastestRuntime` would load Docker's client for every host.
+    return HostContext(runtime, blobs, Kits(settings.scaffolds_dir), settings.image_repository, limit, kinds)
 
 
 def _allow_many_files() -> None:

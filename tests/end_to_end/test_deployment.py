@@ -135,7 +135,9 @@ def test_any_kafka_client_can_start_a_rollout_and_junk_stops_nothing(megaflow, k
 @pytest.fixture
 def no_containers(docker_engine):
     def ours():
-        return {it["Id"] for it in docker_engine.client.api.containers(all=True, filters={"label": "megaflow.host"})}
+        return {
+            it["Id"] for it in docker_engine.client.api.containers(all=True, filters={"label": "megaflow.deployment"})
+        }
 
     before = ours()
     return lambda: not ours() - before

@@ -147,7 +147,9 @@ def test_a_burst_scales_up_from_zero_outlives_a_spot_warning_and_scales_back(
     wait_until(lambda: len(model.requests) == 32 == 2 * len(placements(follower)) or run.poll() is not None, 200)
     loads = Counter(sandboxes[1] for sandboxes in placements(follower).values())
     assert list(loads.values()) == [8, 8], run.err
-    assert sorted(len(engine.client.containers.list()) for engine in engines) == [0, 8, 8]
+    assert sorted(
+        len(engine.client.containers.list(filters={"label": "megaflow.deployment"})) for engine in engines
+    ) == [0, 8, 8]
     assert len(processes(megaflow)) == 4
 
     warned = min(loads)

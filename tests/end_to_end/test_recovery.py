@@ -25,6 +25,7 @@ from tests.services.s3 import S3Server
 STEPS = ["mkdir work; cd work; WORD=kept; date +%N", *(f"echo {n} $WORD >> marks" for n in range(4))]
 CHECK_MARKS = """[ "$(cat /app/work/marks)" = "$(printf '%s kept\\n' 0 1 2 3)" ] && r=1 || r=0
 echo $r > /logs/verifier/reward.txt"""
+SANDBOXES = {"label": "megaflow.deployment"}
 
 
 class Gate:
@@ -169,12 +170,15 @@ def test_a_lost_container_is_rebuilt_with_its_folder_and_variables(megaflow, mod
         megaflow.use_docker(engine)
         running = megaflow.start("run", task, "--json")
         assert gate.reached.wait(60)
-        engine.restart() if fault == "restarted" else engine.client.containers.list()[0].remove(force=True)
+        wait_until(lambda: any(it["data"]["last"] == 3 for it in megaflow.events("checkpoint.stored")))
+        (sandbox,) = engine.client.containers.list(filters=SANDBOXES)
+        engine.restart() if fault == "restarted" else sandbox.remove(force=True)
         gate.open.set()
 
         (line,) = running.finished().lines
         assert (line["reward"], asked(model)) == (1, [0, 1, 2, 3, 4, 5])
-        assert (incidents(line)[0], incidents(line)[-1]) == ("sandbox_lost", "step 1 differed")
+        assert set(incidents(line)) == {"sandbox_lost"}
+        assert [it["data"]["step"] for it in megaflow.events("action.executed")] == [1, 2, 3, 4, 5]
         assert not engine.client.containers.list(all=True)
 
 
@@ -229,7 +233,7 @@ def test_a_run_clears_up_after_a_dead_one_and_leaves_live_ones_and_strangers_alo
     containers = docker_engine.client.containers
     living = megaflow.start("run", task, "--json")
     assert gate.reached.wait(60)
-    (alive,) = containers.list(filters={"label": "megaflow.host"})
+    (alive,) = containers.list(filters=SANDBOXES)
 
     def never_started(**labels):
         return containers.create(

@@ -21,7 +21,9 @@ folder = {json.dumps(str(Path(__file__).with_name("own_agent")))}
 @pytest.mark.parametrize("agent", ["bash", "mine"])
 def test_the_next_rollout_starts_in_a_warm_container_and_none_is_left(megaflow, docker_engine, model, agent):
     def containers():
-        return {it["Id"] for it in docker_engine.client.api.containers(all=True, filters={"label": "megaflow.host"})}
+        return {
+            it["Id"] for it in docker_engine.client.api.containers(all=True, filters={"label": "megaflow.deployment"})
+        }
 
     async def held(body):
         await asyncio.to_thread(may_answer.wait, 280)

@@ -75,3 +75,14 @@ def test_the_newest_sample_is_of_the_formats_that_are_written_today(megaflow):
     assert {event["format"] for event in events} == {envelope.FORMAT}
     assert {event["type"] for event in events} <= PAYLOADS.keys()
     assert trajectory["extra"]["format"] == trajectories.FORMAT
+
+
+def test_a_saved_rollout_forks_by_replay(sample, megaflow, model):
+    megaflow.use_model(model)
+    model.script = commands("never", "never", "echo $X > answer")
+    results = (json.loads(path.read_text()) for path in megaflow.home.glob("runs/sample/results/*"))
+    (graded,) = (result["rollout_id"] for result in results if result["reward"])
+
+    (fork,) = megaflow("fork", graded, "--step", 2, "--json").lines
+
+    assert fork["reward"] == 1

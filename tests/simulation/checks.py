@@ -1,9 +1,14 @@
 """What must hold in every story. Each check reads the log as a bystander would, without the workers' own folds."""
 
 import json
+from collections import defaultdict
 
 from megaflow.schemas import events as e
+from megaflow.schemas.rollouts import Cause
 from tests.simulation.outside import EXPECTED
+
+REPLAYED = ("wrecks-sandbox", "dooms-sandbox", "spoils-restores")
+"""The kinds of task whose sandboxes may be rebuilt from their start."""
 
 
 def one_result(world):
@@ -60,8 +65,45 @@ def no_fault_as_a_reward(world):
         result, (request, _) = event.data, world.requested[event.subject]
         if result.status == "cancelled" and result.reward is None and _was_cancelled(world, request):
             continue
+        if (
+            request.task.instruction == "dooms-sandbox"
+            and result.reward == 1
+            and _was_interrupted(world, event.subject)
+        ):
+            continue  # The harm went with the sandbox before it could show.
         if (result.status, result.reward, result.stop_reason or result.cause) != EXPECTED[request.task.instruction]:
             return f"{result.task} ended as {result.status}, {result.reward}, {result.stop_reason or result.error}"
+    return None
+
+
+def checkpoints_hold(world):
+    """No action that a checkpoint holds is run again, and the random numbers that it wrote are there ever after."""
+    for rollout, events in _until_the_ending(world).items():
+        lost, outputs, held, links = set(), {}, 0, []
+        for data in events if world.requested[rollout][0].task.instruction not in REPLAYED else ():
+            if isinstance(data, e.EnvLost):
+                lost.add(data.sandbox)
+            elif isinstance(data, e.CheckpointStored) and data.sandbox not in lost and data.last > held:
+                held, links = data.last, outputs.get((data.sandbox, data.last), links)
+            elif isinstance(data, e.ActionExecuted) and data.sandbox not in lost:
+                if (data.sandbox, _unit(data)) in outputs:
+                    continue
+                now = outputs[data.sandbox, _unit(data)] = json.loads(data.outcome.output)
+                if _unit(data) <= held or now[: len(links)] != links:
+                    return f"sandbox {data.sandbox} of {rollout} lacked what the checkpoint of unit {held} holds"
+    return None
+
+
+def checkpoints_come_before_the_verdict(world):
+    for rollout, events in _until_the_ending(world).items():
+        done, reported = defaultdict(int), defaultdict(int)
+        for data in events:
+            if isinstance(data, e.ActionExecuted):
+                done[data.sandbox] = max(done[data.sandbox], _unit(data))
+            elif isinstance(data, e.CheckpointReport):
+                reported[data.sandbox] = max(reported[data.sandbox], data.last)
+            elif isinstance(data, e.VerifierFinished) and reported[data.sandbox] < done[data.sandbox]:
+                return f"sandbox {data.sandbox} of {rollout} was graded with no word of its last checkpoint"
     return None
 
 
@@ -76,7 +118,35 @@ def _was_cancelled(world, request):
     return bool({request.run, request.rollout_id} & world.cancelled)
 
 
-CHECKS = [one_result, first_in_first_out, within_the_limit, no_fault_as_a_reward, everything_ends]
+def _was_interrupted(world, rollout):
+    losses = (event.data for event in world.of_type(e.EnvLost) if event.subject == rollout)
+    return any(loss.cause != Cause.SANDBOX_UNUSABLE for loss in losses)
+
+
+def _until_the_ending(world):
+    events, ended = defaultdict(list), set()
+    for event in world.events:
+        if isinstance(event.data, e.RolloutGraded | e.RolloutFailed | e.RolloutCancelled):
+            ended.add(event.subject)
+        elif event.subject in world.requested and event.subject not in ended:
+            events[event.subject].append(event.data)
+    return events
+
+
+def _unit(executed):
+    """Each step has two actions."""
+    return 2 * executed.step - 1 + executed.action
+
+
+CHECKS = [
+    one_result,
+    first_in_first_out,
+    within_the_limit,
+    no_fault_as_a_reward,
+    checkpoints_hold,
+    checkpoints_come_before_the_verdict,
+    everything_ends,
+]
 
 
 def complaints(world):

@@ -24,7 +24,7 @@ class Log:
         self.blobs = {}
         self.commits = defaultdict(dict)
         self.members = defaultdict(list)
-        self.stalled_until = 0
+        self.stalled_until = self.blobs_away_until = 0
         self.is_flaky = True
         self._grown = defaultdict(asyncio.Event)
 
@@ -141,7 +141,7 @@ class Link:
 
     async def put(self, key, data):
         await self.travel()
-        if self._flakes(0.05):
+        if self._flakes(0.05) or asyncio.get_running_loop().time() < self.log.blobs_away_until:
             raise Outage("the store is away")
         self.log.blobs[key] = data[:]
 

@@ -68,6 +68,7 @@ class World:
 
         await self._submit(6)
         faults = [self._kill, self._freeze] * 2 + [self._kill_in_a_turn, self._stop, self._stall, self._remove_sandbox]
+        faults += [self._remove_sandbox, self._refuse_blobs]
         for _ in range(self.chance.randint(2, 6)):
             await asyncio.sleep(self.chance.uniform(0, 4))
             fault = self.chance.choice([*faults, self._cancel, self._pause, self._submit, self._submit_again])
@@ -184,6 +185,9 @@ class World:
 
     async def _stall(self):
         self.log.stalled_until = asyncio.get_running_loop().time() + self.chance.uniform(1, 12)
+
+    async def _refuse_blobs(self):
+        self.log.blobs_away_until = asyncio.get_running_loop().time() + self.chance.uniform(1, 40)
 
     async def _remove_sandbox(self):
         if sandboxes := [sandbox for process in self.processes for sandbox in process.runtime.sandboxes]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,9 @@ from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.consumers.environment.endpoint import remove_dead
 from megaflow.consumers.environment.hosted_sandbox import HostContext, HostedSandbox, open_sandbox
 from megaflow.consumers.environment.machine import Machine
+from megaflow.consumers.environment.recording import Recording
 from megaflow.consumers.environment.warm_pool import WarmPool
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.scaffolds.kits import KitUnavailable
 from megaflow.schemas import events as e
@@ -31,11 +33,16 @@ IMAGES_INTERVAL = 1.0
 IMAGES_REPEAT = 30.0
 MEMORY_INTERVAL = 0.1
 CROWDED_SECONDS = 30.0
+FLUSH_SECONDS = 120.0
+"""How long the answer to a collecting or a grading waits for the sandbox's checkpoints to be stored."""
+LOSS_FLUSH_SECONDS = 5.0
+"""How long the report of a loss waits for them."""
 
 CAUSES: dict[type[Exception], Cause] = {
     ImageUnavailable: Cause.IMAGE_UNAVAILABLE,
     SandboxWrecked: Cause.SANDBOX_UNUSABLE,
     SandboxLost: Cause.SANDBOX_LOST,
+    NoCheckpoint: Cause.RESTORE_FAILED,
     KitUnavailable: Cause.AGENT_UNAVAILABLE,
     BadInput: Cause.BAD_REQUEST,
 }
@@ -55,6 +62,7 @@ class HeldSandbox:
     notice: asyncio.Timeout | None = None
     """While the sandbox is open. Making it expire ends the sandbox."""
     eviction: e.EnvLost | None = None
+    recording: Recording | None = None
 
 
 class Host:
@@ -237,10 +245,20 @@ class Host:
             ):
                 opening_sandbox = open_sandbox(self._context, opening, partial(self._warm_pool.open, rollout))
                 hosted, ready = await stack.enter_async_context(opening_sandbox)
-                await self._serve(rollout, hosted, ready, _rank(opening), held.commands)
+                post = partial(self._stream.post, ROLLOUTS, rollout)
+                await post(ready)
+                if hosted.recorder and ready.is_recorded:
+                    done = opening.restore.units if opening.restore else 0
+                    held.recording = Recording(hosted.recorder, number, done, post)
+                    await held.recording.begin(hosted.notes)
+                await _serve(held, hosted, post, ready, _rank(opening))
         except Exception as error:
-            loss = held.eviction or self._loss_by(error, number)
-        held.notice = None
+            loss, held.notice = held.eviction or self._loss_by(error, number), None
+            if held.recording:
+                await held.recording.flush(LOSS_FLUSH_SECONDS)
+        finally:
+            if held.recording:
+                held.recording.stop()
         while True:
             await self._stream.post(ROLLOUTS, rollout, loss)
             await held.commands.get()
@@ -256,20 +274,29 @@ class Host:
             build_log=error.build_log if isinstance(error, ImageUnavailable) else "",
         )
 
-    async def _serve(
-        self,
-        rollout: str,
-        hosted: HostedSandbox,
-        answer: e.Payload,
-        last: tuple[int, ...],
-        commands: asyncio.Queue[e.Command],
-    ) -> None:
-        while True:
-            await self._stream.post(ROLLOUTS, rollout, answer)
-            while _rank(command := await commands.get()) < last:
-                pass
-            if _is_new(command, last):
-                last, answer = _rank(command), await hosted.perform(command)
+
+async def _serve(
+    held: HeldSandbox,
+    hosted: HostedSandbox,
+    post: Callable[[e.Payload], Awaitable[object]],
+    answer: e.Payload,
+    last: tuple[int, ...],
+) -> None:
+    """A step is answered before its checkpoint is taken. What may end the sandbox is answered after all are stored."""
+    while True:
+        while _rank(command := await held.commands.get()) < last:
+            pass
+        if not _is_new(command, last):
+            await post(answer)
+            continue
+
+        last, answer = _rank(command), await hosted.perform(command)
+        is_unit = not isinstance(command, e.Collect | e.Grade)
+        if held.recording and not is_unit:
+            await held.recording.flush(FLUSH_SECONDS)
+        await post(answer)
+        if held.recording and is_unit:
+            await held.recording.capture()
 
 
 def _is_new(command: e.Command, last: tuple[int, ...]) -> bool:

@@ -1,9 +1,9 @@
 """One sandbox on a host, from its opening to its close, and what each command does in it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -16,11 +16,14 @@ from megaflow.consumers.environment.readiness import unreadiness
 from megaflow.consumers.environment.repositories.suites import grade_patch
 from megaflow.infra.archives import Packer
 from megaflow.infra.blobs import Blobs
-from megaflow.infra.sandboxes import ImageUnavailable, Runtime, Sandbox, SandboxWrecked
+from megaflow.infra.checkpoints import NoCheckpoint
+from megaflow.infra.checkpoints.recorder import Recorder
+from megaflow.infra.sandboxes import ImageUnavailable, Runtime, Sandbox, SandboxLost, SandboxWrecked
 from megaflow.infra.scaffolds import Scaffold, scaffold
 from megaflow.infra.scaffolds.kits import Kits, KitUnavailable
 from megaflow.infra.spool import Content, sha256
 from megaflow.schemas import events as e
+from megaflow.schemas.checkpoints import Checkpoint
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files, Stored
 from megaflow.schemas.machines import Size
@@ -28,6 +31,9 @@ from megaflow.schemas.rollouts import Work
 from megaflow.schemas.tasks import Solution
 
 CLEAR_GRADING = "rm -rf /tests/* /tests/.[!.]* /solution/* /solution/.[!.]* /logs/verifier/* /logs/verifier/.[!.]*"
+STARTING_TREE = "starting_tree"
+"""The note that says where in the sandbox the repository's first state is recorded."""
+PROBE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,10 @@ class HostContext:
     blobs: Blobs
     kits: Kits
     image_repository: str | None = None
+    checkpoint_limit_mb: int | None = None
+    """With none, its sandboxes neither take nor restore checkpoints."""
+    kinds: Mapping[str, Runtime] = field(default_factory=dict)
+    """Those that `runtime` chooses among, if it has several."""
 
     @property
     def sockets(self) -> Path:
@@ -65,8 +75,10 @@ class HostContext:
 class HostedSandbox:
     def __init__(self, context: HostContext, opening: e.Open, sandbox: Sandbox) -> None:
         self.runner: programs.Runner | None = None
-        self.starting_tree = ""
-        """Where in the sandbox the repository's first state is recorded."""
+        self.notes: dict[str, str] = {}
+        """What this object has to know again when the sandbox is restored. Each checkpoint keeps them."""
+        folder, limit = opening.checkpoint_folder, context.checkpoint_limit_mb
+        self.recorder = Recorder(sandbox, context.blobs, folder, limit) if folder and limit else None
         self._context, self._opening, self._sandbox = context, opening, sandbox
         self._user = opening.environment.user
         self._graded: int | None = None
@@ -117,7 +129,7 @@ class HostedSandbox:
             if repository and command.submission is not None:
                 patch = await context.store(command.folder, ".patch", command.submission.encode(errors="replace"))
             elif repository:
-                taken = await repositories.take_patch(sandbox, repository, self.starting_tree, self._user, limit)
+                taken = await repositories.take_patch(sandbox, repository, self.notes[STARTING_TREE], self._user, limit)
                 patch = await context.store(command.folder, ".patch", taken)
             if command.artifacts:
                 taken = await take_artifacts(sandbox, command.artifacts, limit, self._user)
@@ -152,7 +164,7 @@ class HostedSandbox:
     async def _solve(self, command: e.Grade, solution: Solution) -> None:
         """Leave in this sandbox what the oracle would."""
         if command.workplace:
-            opening = e.Open(sandbox=command.sandbox, environment=command.workplace)
+            opening = e.Open(sandbox=command.sandbox, environment=command.workplace, kind=self._opening.kind)
             async with open_sandbox(self._context, opening) as (apart, _):
                 await apart._solve(command.model_copy(update={"workplace": None}), solution)
                 taken = await take_artifacts(apart._sandbox, command.artifacts, apart._most_work, apart._user)
@@ -191,7 +203,7 @@ async def prepare_sandbox(stack: AsyncExitStack, context: HostContext, opening: 
             raise KitUnavailable(f"cannot make a socket in {context.kits.folder}: {error}") from error
         mounts = await programs.mounts_for(program, context.kits, endpoint.folder)
         environment = environment.model_copy(update={"memory_mb": environment.memory_mb + program.memory_mb})
-    sandbox = await context.runtime.open(environment, context.pack, mounts)
+    sandbox = await context.kinds.get(opening.kind or "", context.runtime).open(environment, context.pack, mounts)
     stack.push_async_callback(sandbox.close)
     return PreparedSandbox(sandbox, endpoint)
 
@@ -205,16 +217,21 @@ async def open_sandbox(
     """The task's set-up is never run ahead of this, since it may read the clock or act on the world."""
     clock = asyncio.get_running_loop().time
     began, program = clock(), _program_of(opening)
+    point = opening.restore if opening.checkpoint_folder and context.checkpoint_limit_mb else None
     async with AsyncExitStack() as stack:
-        prepared = await prepare(stack, context, opening)
+        prepared = await prepare(stack, context, _without_files(opening) if point else opening)
         sandbox = prepared.sandbox
         hosted = HostedSandbox(context, opening, sandbox)
-        await _make_ready(hosted, sandbox, opening)
+        if point and hosted.recorder:
+            hosted.notes = await _restore(hosted.recorder, point.checkpoint, sandbox, opening)
+        else:
+            await _make_ready(hosted, sandbox, opening)
         if program and prepared.endpoint:
             hosted.runner = programs.Runner(sandbox, opening, program, prepared.endpoint)
             stack.push_async_callback(hosted.runner.stop)
 
         facts = {"image": sandbox.image, "build_log": sandbox.build_log, "is_warm": prepared.is_warm}
+        facts |= {"is_restored": bool(point), "is_recorded": bool(hosted.recorder)}
         facts["agent_version"] = program.kit.version if program and program.kit else None
         yield hosted, e.EnvReady(sandbox=opening.sandbox, seconds=round(clock() - began, 6), **facts)
 
@@ -231,4 +248,29 @@ async def _make_ready(hosted: HostedSandbox, sandbox: Sandbox, opening: e.Open) 
     if problem := await unreadiness(sandbox, wanted.setup, wanted.healthcheck, wanted.build_timeout, wanted.user):
         raise ImageUnavailable(f"the task's environment did not get ready: {problem}", sandbox.build_log)
     if opening.repository:
-        hosted.starting_tree = await repositories.prepare(sandbox, opening.repository, opening.grading, wanted.user)
+        tree = await repositories.prepare(sandbox, opening.repository, opening.grading, wanted.user)
+        hosted.notes[STARTING_TREE] = tree
+
+
+def _without_files(opening: e.Open) -> e.Open:
+    return opening.model_copy(update={"environment": opening.environment.model_copy(update={"files": None})})
+
+
+async def _restore(recorder: Recorder, checkpoint: Checkpoint, sandbox: Sandbox, opening: e.Open) -> dict[str, str]:
+    """The agent wrote what it holds, so however that fails it is `NoCheckpoint`, which costs the rollout nothing."""
+    wanted = opening.environment
+    try:
+        async with asyncio.timeout(e.RESTORE_SECONDS):
+            notes = await persist(recorder.restore, checkpoint)
+            for check in (wanted.healthcheck, opening.stage_healthcheck):
+                if problem := await unreadiness(sandbox, None, check, wanted.build_timeout, wanted.user):
+                    raise NoCheckpoint(problem)
+            if (await sandbox.run(":", PROBE_SECONDS)).timed_out:
+                raise NoCheckpoint("its shell does not answer")
+            return notes
+    except (NoCheckpoint, SandboxLost):
+        raise
+    except TimeoutError:
+        raise NoCheckpoint(f"it took over {e.RESTORE_SECONDS} s") from None
+    except Exception as error:
+        raise NoCheckpoint(str(error) or repr(error)) from error

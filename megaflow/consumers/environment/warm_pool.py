@@ -88,7 +88,7 @@ class WarmPool:
             if entry := self._sandboxes.pop(rollout, None):
                 stack.push_async_callback(entry.close)
             self._make_way(opening)
-            warm = await _adopt(entry, opening) if entry else None
+            warm = await _adopt(entry, opening, opening.kind in context.kinds) if entry else None
             return warm or await prepare_sandbox(stack, context, opening)
         finally:
             self._real_opens -= 1
@@ -138,9 +138,9 @@ class WarmPool:
                 self.drop(rollout)
 
 
-async def _adopt(entry: WarmSandbox, opening: e.Open) -> PreparedSandbox | None:
-    """One that is still opening is waited for, since it is ahead of any new one."""
-    if entry.is_for(opening):
+async def _adopt(entry: WarmSandbox, opening: e.Open, is_kind_chosen: bool) -> PreparedSandbox | None:
+    """One that is still opening is waited for, since it is ahead of any new one. It may be of any kind."""
+    if entry.is_for(opening) and not is_kind_chosen:
         await entry.is_settled.wait()
         if entry.prepared and await _answers(entry.prepared):
             return replace(entry.prepared, is_warm=True)

@@ -37,12 +37,14 @@ def opening(rollout: RolloutState) -> Timed:
     is_built = any(part.build and not part.image for part in parts)
     waits = bool(environment.setup) + len(environment.sidecars) + sum(map(bool, checks))
     seconds = (waits + (BUILD_WAITS if is_built else 1)) * environment.build_timeout
+    kind = sandbox_request(rollout.request, environment).kind if rollout.request.sandbox else None
     if not rollout.is_for_the_agent:
-        return e.Open(sandbox=number, environment=environment), seconds
+        return e.Open(sandbox=number, environment=environment, kind=kind), seconds
     point = checkpoints.to_restore(rollout)
     seconds += INSTALL_SECONDS * rollout.is_program + e.RESTORE_SECONDS * bool(point)
     resume = _resumption(rollout, rollout.units[point.units - 1]) if point else None
-    return opening_for_agent(rollout, point).model_copy(update={"resume": resume}), seconds
+    kind = kind or (point.checkpoint.kind if point else None)
+    return opening_for_agent(rollout, point).model_copy(update={"resume": resume, "kind": kind}), seconds
 
 
 def _resumption(rollout: RolloutState, last: WorkUnit) -> e.Resumption | None:

@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from megaflow.infra.blobs import Blobs
@@ -35,6 +36,15 @@ class Captured(NamedTuple):
 class ChangedPaths(NamedTuple):
     written: list[str]
     removed: list[str]
+
+
+class Held(Enum):
+    """What a checkpoint has at a path, if that is not a content."""
+
+    NO_FILE = auto()
+    """It was removed, or its folder was."""
+    OTHER = auto()
+    """A folder, a link, or a file that is too large."""
 
 
 class Recorder:
@@ -85,23 +95,23 @@ async def read_changes(blobs: Blobs, checkpoint: Checkpoint) -> ChangedPaths:
     return ChangedPaths(_as_text(moment["written"]), _as_text(moment["removed"]))
 
 
-async def read_files(blobs: Blobs, checkpoint: Checkpoint, paths: Sequence[str], limit: int) -> dict[str, bytes]:
-    """Those that the checkpoint holds as plain files of at most `limit` bytes. It holds none that are the image's."""
+async def read_files(blobs: Blobs, checkpoint: Checkpoint, paths: Sequence[str], limit: int) -> dict[str, bytes | Held]:
+    """With the contents of plain files of at most `limit` bytes. A path that is as in the image is left out."""
     return await asyncio.to_thread(_contents, await _fetch(blobs, checkpoint.layers), set(paths), limit)
 
 
-def _contents(layers: Sequence[Content], paths: set[str], limit: int) -> dict[str, bytes]:
-    found: dict[str, bytes] = {}
+def _contents(layers: Sequence[Content], paths: set[str], limit: int) -> dict[str, bytes | Held]:
+    found: dict[str, bytes | Held] = {}
     for layer in layers:
         with _opened(layer) as tar:
             read_moment(tar)
             for member in iter(tar.next, None):
                 path = f"/{member.name}"
                 if not member.isdir() or files.OPAQUE in member.pax_headers:
-                    found = {it: data for it, data in found.items() if not it.startswith(f"{path}/")}
-                found.pop(path, None)
-                if path in paths and member.isreg() and member.size <= limit and (file := tar.extractfile(member)):
-                    found[path] = file.read()
+                    found |= {it: Held.NO_FILE for it in paths if it.startswith(f"{path}/")}
+                if path in paths:
+                    file = tar.extractfile(member) if member.isreg() and member.size <= limit else None
+                    found[path] = file.read() if file else Held.NO_FILE if member.ischr() else Held.OTHER
     return found
 
 

@@ -60,6 +60,8 @@ class ShellSandbox:
         """Bash code that brings back the shell's last known folder and exported variables."""
         self._description: bytes | None = b""
         """Bash code that brings back all of the shell. It is empty until a command has run, and None when outdated."""
+        self._is_running_apart = False
+        """Asking the shell for anything meanwhile would lose that command's reply."""
         self._bashrc = b""
         """Bash code that the first shell starts with."""
         self._user: str | None = None
@@ -159,6 +161,7 @@ class ShellSandbox:
         output = supervisor.expect(OutputChannel.CONTROL, kept)
         loads = supervisor.expect(OutputChannel.SHELL, 0)
         supervisor.send("mf_apart", mark, len(script), *assignments(variables), payload=script)
+        self._is_running_apart = True
         try:
             await supervisor.insist(lambda: output.is_heard, ("mf_check_apart", mark))
             await supervisor.wait(lambda: bool(output.ending), timeout, ("mf_check_apart", mark))
@@ -169,7 +172,7 @@ class ShellSandbox:
             if not output.ending:
                 supervisor.send("mf_kill_job")
             supervisor.send("mf_leave_apart")
-            loads.ending = "late"
+            loads.ending, self._is_running_apart = "late", False
 
         if not output.begun:
             raise await self._blame("bash no longer starts in it")
@@ -258,7 +261,7 @@ class ShellSandbox:
             raise await self._blame("bash no longer starts in it")
 
     async def _describe_shell(self) -> bytes:
-        if self._description is None and self._has_shell:
+        if self._description is None and self._has_shell and not self._is_running_apart:
             supervisor, request = self._supervisor, b"__mf_describe"
             mark = supervisor.begin()
             reply = supervisor.expect(OutputChannel.CONTROL, _STATE_BYTES)

@@ -54,6 +54,8 @@ class Open(Command):
     environment: Environment
     repository: Repository | None = None
     """To be made ready for an agent."""
+    kind: str | None = None
+    """Of sandbox, for a host that has several: the one that the request names, or that took the checkpoint."""
     grading: Grading = "official"
     agent: str | None = None
     """The program that will run in it."""

@@ -8,7 +8,7 @@ import pytest
 import pytest_asyncio
 
 from megaflow.infra.blobs.folder import FolderBlobs
-from megaflow.infra.checkpoints.recorder import NoCheckpoint, Recorder, read_changes, read_files
+from megaflow.infra.checkpoints.recorder import Held, NoCheckpoint, Recorder, read_changes, read_files
 from megaflow.infra.sandboxes import checkpoints
 from megaflow.schemas.files import Files
 from tests.infra.sandboxes.rig import reward_of, say
@@ -109,11 +109,14 @@ async def test_a_large_file_is_not_stored_again_with_each_small_change(record, b
         last = await recorded.step(f"echo {number} >small{number}; touch $(seq -f f%g {number} 40)")
     assert last.layers[0] == first.layers[0]
     assert all([len(await blobs.get(key)) < 10_000 for key in last.layers[1:]])
-    assert await read_files(blobs, last, ["/app/small3", "/app/large", "/app/none"], 99) == {"/app/small3": b"3\n"}
+    assert await read_files(blobs, last, ["/app/small3", "/app/large", "/app/none"], 99) == {
+        "/app/small3": b"3\n",
+        "/app/large": Held.OTHER,
+    }
     many = await recorded.step("touch $(seq 100); rm small3")
     assert (many.changes, len(many.written)) == (101, 20)
     assert await read_changes(blobs, many) == (sorted(f"/app/{n}" for n in range(1, 101)), ["/app/small3"])
-    assert await read_files(blobs, many, ["/app/small3"], 99) == {}
+    assert await read_files(blobs, many, ["/app/small3"], 99) == {"/app/small3": Held.NO_FILE}
 
 
 SHELL = r"""mkdir 'a b'; cd 'a b'; export OUT=$'1\n"2\''; plain='declare -- x="y"
@@ -191,6 +194,15 @@ async def test_a_command_that_is_running_apart_is_left_out(record):
         await running
 
 
+async def test_a_command_apart_gets_its_answer_though_a_checkpoint_was_taken_meanwhile(record):
+    recorded = await record()
+    await say(recorded.sandbox, ":")
+    running = asyncio.create_task(recorded.sandbox.run_apart("echo >begun; sleep 0.5; echo ended", 30, {}))
+    await asyncio.sleep(0.1)
+    await recorded.checkpoint()
+    assert (await running).output == "ended\n"
+
+
 async def test_past_the_limit_there_is_none_and_a_later_one_has_all(record):
     first = await record(limit_mb=1)
     await first.step("echo 1 >a")
@@ -216,6 +228,9 @@ async def test_a_link_leads_to_nothing_of_the_host(record, tmp_path, blobs):
     first = await record()
     await first.step(f"mkdir out; head -c 99999 /dev/urandom >out/secret; ln -s {tmp_path}/secret link")
     checkpoint = await first.step(f"rm -r out; ln -s {tmp_path} out")
-    assert await read_files(blobs, checkpoint, ["/app/link", "/app/out/secret"], 10**6) == {}
+    assert await read_files(blobs, checkpoint, ["/app/link", "/app/out/secret"], 10**6) == {
+        "/app/link": Held.OTHER,
+        "/app/out/secret": Held.NO_FILE,
+    }
     await record(checkpoint)
     assert (tmp_path / "secret").read_text() == "hush"
