@@ -25,6 +25,9 @@ COMMANDS = {
     "scores.report": "Give a run's mean reward and pass@k with confidence intervals, or compare two runs.",
     "cost.cost": "Show what runs cost in tokens, instance time and idle time.",
     "show.show": "Print a rollout for a person to read, even while it runs.",
+    "diff.diff": "List the files that each step of a rollout changed, or show how one step changed their lines.",
+    "shell.shell": "Open a terminal in a copy of a rollout's sandbox, as it was after a step.\n\n"
+    "If standard input is no terminal, it is run there as one command.",
     "events.events": "Print the events on the bus, with their times in UTC.",
     "replay.replay": "Rebuild results and trajectories from events alone. Exits 1 if anything differs.",
     "export.export": "Write a run's rollouts out, for training or for other tools.",
@@ -32,7 +35,7 @@ COMMANDS = {
     "'none' goes back to the workers' settings.",
     "cancel.cancel": "Cancel a run or one rollout, whether it is running or waiting.",
     "dead_letters.dead_letters": "List the messages that workers could not read, or send them again.",
-    "prune.prune": "Delete the events of finished runs. Exits 1 if one has to stay.",
+    "prune.prune": "Delete the events and checkpoints of finished runs. Exits 1 if one has to stay.",
     "serve.up": "Run every worker, in one process. With a fleet in the settings, that takes the host's place.",
     "serve.worker": "Run one worker. SIGTERM drains it.",
     "engine.engine": "Serve a model with token ids and weight updates turned on.",

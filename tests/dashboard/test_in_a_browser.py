@@ -1,6 +1,7 @@
 """The pages about runs, in Chromium."""
 
 import asyncio
+import shlex
 import threading
 
 from playwright.sync_api import expect
@@ -144,3 +145,20 @@ def test_signing_in_filtering_and_searching_need_no_javascript(megaflow, dashboa
 
     expect(page.locator("tbody .status")).to_have_text(["failed"])
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 22)")
+
+
+def test_each_step_shows_the_files_that_it_changed_as_text(megaflow, model, dashboard, page, tmp_path):
+    megaflow.use_model(model)
+    odd = shlex.quote(MARKUP.replace("/", ""))
+    model.script = commands(f"touch {odd} gone", "ls", "rm gone; touch many-{1..30}")
+    (result,) = megaflow("run", write_task(tmp_path / "answer"), "--json").lines
+
+    page.goto(f"{dashboard()}/rollouts/{result['rollout_id']}")
+
+    expect(page.locator("#step-1 .changed li")).to_have_text(
+        [f"written /app/{MARKUP.replace('/', '')}", "written /app/gone"]
+    )
+    assert page.locator("main img, main script, #bold, #step-2 .changed").count() == 0
+    page.get_by_text("31 files changed").click()
+    expect(page.locator("#step-3 .changed li").first).to_have_text("removed /app/gone")
+    expect(page.get_by_text("And 10 more.")).to_be_visible()

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megaflow.dashboard.rollout.history import version
+from megaflow.domain.rollout.file_changes import StepCheckpoints, checkpoints_by_step
 from megaflow.domain.rollout.state import ProgramSegment, RolloutState
+from megaflow.projections.changed_files import ChangedFile, listed_files
 from megaflow.schemas import trajectories as atif
 from megaflow.schemas.programs import Query
 from megaflow.schemas.weights import Weights
@@ -47,6 +49,13 @@ class ShownCall(NamedTuple):
     seconds: float | None
 
 
+class ShownFiles(NamedTuple):
+    listed: list[ChangedFile]
+    left_out: int
+    since: int
+    """The first step whose changes they are."""
+
+
 @dataclass
 class ShownMessage:
     source: str
@@ -60,6 +69,7 @@ class ShownMessage:
     metrics: atif.Metrics | None = None
     is_copied: bool = False
     """It was taken over from the rollout that this one forks, retries or regrades."""
+    files: ShownFiles | None = None
 
     @property
     def weights(self) -> str | None:
@@ -75,7 +85,7 @@ class ShownMessage:
 def conversation(rollout: RolloutState, trajectory: atif.Trajectory) -> list[ShownMessage]:
     messages: list[ShownMessage] = []
     codes, steps, begun = _reported_exit_codes(rollout), 0, -1
-    origin = rollout.request.origin
+    origin, checkpoints = rollout.request.origin, checkpoints_by_step(rollout)
     inherited = 0 if not origin else len(origin.steps) if rollout.attempt == 1 else origin.forked
     for turn in trajectory.steps:
         stage = _stage_of(rollout, steps, begun, turn)
@@ -90,8 +100,14 @@ def conversation(rollout: RolloutState, trajectory: atif.Trajectory) -> list[Sho
             )
             message.calls = list(_calls(turn, codes, rollout.is_program))
             message.metrics, message.is_copied = turn.metrics, steps <= inherited
+            message.files = _files(checkpoints[steps]) if steps in checkpoints else None
         messages.append(message)
     return messages
+
+
+def _files(step: StepCheckpoints) -> ShownFiles | None:
+    left_out = sum(it.changes - len(it.written) - len(it.removed) for it in step.taken)
+    return ShownFiles(listed, left_out, step.since) if (listed := listed_files(step.taken)) else None
 
 
 def _stage_of(rollout: RolloutState, steps: int, begun: int, turn: atif.Turn) -> int:
