@@ -1,15 +1,17 @@
 """The checks, as pure functions of the evidence. Each lists the offenders, and each list must be empty."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 
-from benchmarks.chaos.chain import deserved
+from benchmarks.chaos.chain import NOISE_BYTES, deserved
 from benchmarks.chaos.evidence import Call, Evidence
 from megaflow.domain.scheduling.ledger import Ledger
 from megaflow.schemas import events as e
 from megaflow.schemas.topics import SLOTS
 
 WAKING_SECONDS = 2.0
+CHECKSUM = re.compile(rf"^\d+ {NOISE_BYTES}$", re.MULTILINE)
 
 
 def results(evidence: Evidence) -> dict[str, list[e.TrajectoryStored]]:
@@ -77,7 +79,8 @@ def mixed_up(evidence: Evidence) -> list[str]:
         task, trajectory = evidence.tasks[rollout], evidence.trajectories[rollout]
         logged = [recorded.get((task, step), ("", 0))[0] for step in range(1, evidence.plan.steps + 2)]
         told = [step["message"] for step in trajectory["steps"][1:]]
-        graded = verifier["outcome"]["output"].split() if (verifier := trajectory["extra"].get("verifier")) else []
+        output = verifier["outcome"]["output"] if (verifier := trajectory["extra"].get("verifier")) else ""
+        graded = CHECKSUM.sub("", output).split()
         return (
             all((task, step, nonce) in issued for step, nonce in enumerate(logged, 1))
             and told == logged
@@ -86,6 +89,41 @@ def mixed_up(evidence: Evidence) -> list[str]:
 
     graded = (rollout for rollout, (it, *_) in results(evidence).items() if it.status == "graded")
     return [rollout for rollout in graded if rollout in evidence.trajectories and not agrees(rollout)]
+
+
+def checkpoints_ignored(evidence: Evidence) -> list[str]:
+    """Once a step's checkpoint is in the log, no sandbox runs that step again, and all have its random bytes."""
+    sums: dict[tuple[str, int, int], list[str]] = {}
+    held: dict[str, list[str]] = defaultdict(list)
+    lost, offenders = set(), set()
+    for _, _, event, _ in evidence.log:
+        rollout, data = event.subject, event.data
+        if (rollout, getattr(data, "sandbox", None)) in lost:
+            continue
+        match data:
+            case e.EnvLost():
+                lost.add((rollout, data.sandbox))
+            case e.CheckpointStored():
+                held[rollout] = max(held[rollout], sums.get((rollout, data.sandbox, data.last), []), key=len)
+            case e.ActionExecuted() | e.VerifierFinished():
+                step = data.step if isinstance(data, e.ActionExecuted) else evidence.plan.steps + 1
+                if (rollout, data.sandbox, step) not in sums:
+                    found = sums[rollout, data.sandbox, step] = CHECKSUM.findall(data.outcome.output)
+                    if step <= len(held[rollout]) or found[: len(held[rollout])] != held[rollout]:
+                        offenders.add(f"{rollout}, sandbox {data.sandbox}")
+    return sorted(offenders)
+
+
+def checkpoints_missing(evidence: Evidence) -> list[str]:
+    """Graded rollouts whose last step has none that can be restored."""
+    stored = {
+        rollout
+        for rollout, it, _ in evidence.each(e.CheckpointStored)
+        if it.last == evidence.plan.steps and it.checkpoint and not it.checkpoint.obstacle
+    }
+    return [
+        rollout for rollout, (it, *_) in results(evidence).items() if it.reward is not None and rollout not in stored
+    ]
 
 
 def asked_again(evidence: Evidence) -> list[str]:
@@ -118,6 +156,8 @@ CHECKS: dict[str, Callable[[Evidence], list[str]]] = {
     "duplicated": duplicated,
     "wrong rewards": wrong_rewards,
     "mixed-up histories": mixed_up,
+    "checkpoints ignored or altered": checkpoints_ignored,
+    "last checkpoints missing": checkpoints_missing,
     "recorded answers asked for again": asked_again,
     "leaked containers": lambda evidence: evidence.containers,
     "leaked processes": lambda evidence: evidence.processes,

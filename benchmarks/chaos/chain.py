@@ -2,6 +2,7 @@
 
 Each command adds a line to a file in the working folder: the last nonce as the model saw it, the last nonce as the
 shell remembers it, and its own. The first command also leaves a process running, by which a sandbox can be found.
+Each command also writes a file of random bytes, and prints the checksums of all of them so far.
 """
 
 from benchmarks.chaos.plan import Plan
@@ -11,6 +12,7 @@ from megaflow.schemas.tasks import Task, Verifier
 
 MODEL = "chain"
 FLAWED_SHARE = 0.2
+NOISE_BYTES = 50_000
 
 FLAWS = {
     "repeat": "{link}; {link}",
@@ -28,6 +30,7 @@ while read -r said held nonce; do
     last=$nonce links=$((links + 1))
 done < /app/work/chain
 [[ $links == "$STEPS" ]] || reward=0
+for file in /app/work/noise-*; do cksum < "$file"; done
 echo $reward > /logs/verifier/reward.txt
 """
 
@@ -59,4 +62,6 @@ def command_for(plan: Plan, run: str, task: str, step: int, last: str, nonce: st
         link = f"mkdir -p work; cd work; LAST={task}; (exec -a {run}/{task} sleep 9999 &>/dev/null &); {link}"
     if (flaw := flaw_of(plan, task)) and flaw[0] == step:
         link = FLAWS[flaw[1]].format(link=link)
-    return f"{link}; sleep 0.1"  # So that a fault can fall between an action's effect and its record.
+    noise = f"head -c {NOISE_BYTES} /dev/urandom > /app/work/noise-{step:03}"
+    sums = "for file in /app/work/noise-*; do cksum < $file; done"
+    return f"{link}; {noise}; {sums}; sleep 0.1"  # So that a fault can fall between an action's effect and its record.

@@ -41,12 +41,16 @@ def _price(evidence: Evidence) -> Iterator[str]:
     repeated = len(calls) - len(set(calls))
     woken = sum(is_from_a_waking_worker(call, evidence) for call in late_calls(evidence))
     causes = Counter({(rollout, loss.sandbox): loss.cause for rollout, loss, _ in evidence.each(e.EnvLost)}.values())
+    restored = {(rollout, it.sandbox) for rollout, it, _ in evidence.each(e.EnvReady) if it.is_restored}
+    ran = {(rollout, it.step, it.sandbox) for rollout, it, _ in evidence.each(e.ActionExecuted)}
     again = sum(later.count(first) for first, *later in results(evidence).values())
 
     yield f"  model calls repeated: {repeated} of {len(calls)} ({repeated / max(1, len(calls)):.2%})"
     yield f"    of them, sent by a worker as it woke from a long freeze, for a step answered meanwhile: {woken}"
     yield f"  model calls that met an injected error, counted apart: {len(evidence.calls) - len(calls)}"
     yield f"  sandboxes replaced: {causes.total()} {dict(causes.most_common()) or ''}"
+    yield f"    of them, restored from a checkpoint: {len(restored)}"
+    yield f"  actions run again, since a fault came before their checkpoint: {len(ran) - len({it[:2] for it in ran})}"
     yield f"  results announced again, identically: {again}"
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.chaos.audit import CHECKS, audit, results
-from benchmarks.chaos.chain import deserved
+from benchmarks.chaos.chain import NOISE_BYTES, deserved
 from benchmarks.chaos.evidence import Evidence, Fault, Sighting
 from benchmarks.chaos.plan import Plan
 from benchmarks.chaos.recovery import recoveries
@@ -74,6 +74,14 @@ def tell_another_answer(evidence, rollout):
     evidence.trajectories[rollout]["steps"][1]["message"] = "another"
 
 
+def run_a_held_step_again(evidence, rollout):
+    add_changed(evidence, e.ActionExecuted, rollout, sandbox=99)
+
+
+def grade_other_bytes(evidence, rollout):
+    add_changed(evidence, e.VerifierFinished, rollout, sandbox=99, outcome=outcome(f"1 {NOISE_BYTES}\n" * SMALL.steps))
+
+
 def reject(evidence, rollout):
     add(evidence, rollout, e.DeadLetter(topic="", partition=0, offset=0, key="", reason="junk", excerpt="", blob=""))
 
@@ -89,6 +97,9 @@ DOCTORINGS = [
     ("wrong rewards", reward_a_flawed_rollout),
     ("mixed-up histories", grade_another_chain),
     ("mixed-up histories", tell_another_answer),
+    ("checkpoints ignored or altered", run_a_held_step_again),
+    ("checkpoints ignored or altered", grade_other_bytes),
+    ("last checkpoints missing", lambda it, rollout: drop(it, e.CheckpointStored, rollout)),
     ("recorded answers asked for again", ask_again),
     ("leaked containers", lambda it, _: it.containers.append("container")),
     ("leaked processes", lambda it, _: it.processes.append("process")),
