@@ -29,6 +29,7 @@ nav:
       - concepts/architecture.md
       - concepts/results.md
       - concepts/recovery.md
+      - concepts/checkpoints.md
       - concepts/sandboxes.md
       - concepts/images.md
       - concepts/grading.md
