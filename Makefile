@@ -13,7 +13,7 @@ APT_INSTALL = $(APT) install -y --no-install-recommends --no-remove
 # program:package. A package is installed only when its program is missing.
 TEST_PROGRAMS := bwrap:bubblewrap dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap \
 	kcat:kcat java:default-jre-headless mvn:maven openssl:openssl ps:procps \
-	iptables:iptables nft:nftables slirp4netns:slirp4netns skopeo:skopeo buildah:buildah \
+	iptables:iptables nft:nftables slirp4netns:slirp4netns skopeo:skopeo newuidmap:uidmap buildah:buildah \
 	ip:iproute2 curl:curl jq:jq npm:npm chromium:chromium promtool:prometheus
 MISSING = $(shell printf '%s\n' $(TEST_PROGRAMS) | while IFS=: read -r program package; do \
 	PATH="$(PATH)" command -v $$program >/dev/null || echo $$package; done)
@@ -53,6 +53,7 @@ bench: $(INSTALLED) test-programs
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.first_action
 	$(BIN)/python -m benchmarks.sandboxes
+	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.scale.growth
 	$(BIN)/python -m benchmarks.submit

@@ -1,6 +1,7 @@
-"""From a rollout's admission to the result of its first action, warm and cold, beside a start in Docker alone.
+"""From a rollout's admission to the result of its first action, beside a start in Docker, Podman and Apptainer.
 
-Run it from the repository root with `python -m benchmarks.first_action`. It starts its own Docker engine.
+Run it from the repository root with `python -m benchmarks.first_action`. It needs root, and starts its own Docker
+engine.
 """
 
 import argparse
@@ -10,10 +11,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import rootless_peers
 from benchmarks.sandboxes import times_of
 from tests.builders import WRITE_ANSWER, write_task
 from tests.services.cli import MegaFlow
 from tests.services.docker import DockerEngine
+from tests.services.local_images import ImageStore
 from tests.services.model import ScriptedModel, commands
 
 
@@ -27,10 +30,13 @@ def docker_start(engine: DockerEngine) -> float:
     return seconds
 
 
-def waits(folder: Path, engine: DockerEngine, count: int, warm: int) -> list[float]:
+def waits(folder: Path, place: DockerEngine | ImageStore, count: int, warm: int) -> list[float]:
     """One rollout at a time, with an instant model. The first has nothing to wait behind, so it is left out."""
-    with MegaFlow(folder) as megaflow, ScriptedModel(commands(WRITE_ANSWER, "sleep 2"), keep=False) as model:
-        megaflow.use_docker(engine)
+    with (
+        MegaFlow(folder) as megaflow,
+        ScriptedModel(commands(WRITE_ANSWER, "sleep 2" if warm else ":"), keep=False) as model,
+    ):
+        megaflow.use_docker(place) if isinstance(place, DockerEngine) else megaflow.use_local_images(place)
         megaflow.use_model(model)
         arguments = write_task(folder / "task"), "-n", count + 1, "--concurrency", 1, "--json"
         done = megaflow.start("run", *arguments, warm_sandboxes=str(warm)).finished(timeout=3600)
@@ -48,9 +54,13 @@ def measure(folder: Path, count: int) -> Iterator[str]:
         docker_start(engine)
         times = {
             "Docker alone, create and start": [docker_start(engine) for _ in range(count)],
-            "MegaFlow, cold": waits(folder / "cold", engine, count, warm=0),
-            "MegaFlow, warm": waits(folder / "warm", engine, count, warm=2),
+            "MegaFlow on Docker, cold": waits(folder / "cold", engine, count, warm=0),
+            "MegaFlow on Docker, warm": waits(folder / "warm", engine, count, warm=2),
+            "MegaFlow, no Docker, cold": waits(folder / "local", ImageStore(folder / "images").fill(), count, warm=0),
+            "Apptainer": rootless_peers.apptainer(count),
         }
+    if rootless_peers.has_podman():
+        times["Rootless Podman"] = rootless_peers.podman(count)
 
     alone = statistics.median(times["Docker alone, create and start"])
     yield f"from admission to the first action's result, on the embedded log; median (least to most) of {count}"

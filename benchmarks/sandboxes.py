@@ -1,6 +1,7 @@
 """How many real sandboxes one machine keeps alive and stepping, and what each of them costs.
 
-Run it from the repository root with `python -m benchmarks.sandboxes`. For Docker it starts its own engine.
+Run it from the repository root with `python -m benchmarks.sandboxes`. `image` is the local kind on an image, and
+`local` the same with none. For Docker it starts its own engine.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from megaflow.consumers.environment.machine import available_memory_mb
 from tests.builders import write_task
 from tests.services.cli import MegaFlow
 from tests.services.docker import DockerEngine
+from tests.services.local_images import ImageStore
 from tests.services.model import ScriptedModel, commands, step_of
 
 MEMORY_MB = 128
@@ -127,8 +129,8 @@ def report(crowd: Crowd, events: list[dict[str, Any]], idle_mb: int) -> Iterator
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--alive", type=int, default=1000)
-    parser.add_argument("--sandbox", choices=["local", "docker"], default="local")
+    parser.add_argument("--alive", type=int, default=2000)
+    parser.add_argument("--sandbox", choices=["image", "local", "docker"], default="image")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--model-seconds", type=float, default=15)
     options = parser.parse_args()
@@ -143,6 +145,8 @@ def main() -> None:
         megaflow = stack.enter_context(MegaFlow(folder))
         if engine:
             megaflow.use_docker(engine)
+        if options.sandbox == "image":
+            megaflow.use_local_images(ImageStore(folder / "images").fill())
         crowd, idle_mb = Crowd(options.alive, options.steps, options.model_seconds), available_memory_mb()
         lines = report(crowd, run(megaflow, crowd), idle_mb)
         print(f"{options.alive} {options.sandbox} sandboxes under one `megaflow run`", *lines, sep="\n")

@@ -17,6 +17,7 @@ from benchmarks.overhead.work import AT_ONCE, Steps, time_steps, write_tasks
 from tests.services.cli import MegaFlow
 from tests.services.docker import DockerEngine
 from tests.services.kafka import KafkaCluster
+from tests.services.local_images import ImageStore
 
 
 def compare_tasks(
@@ -87,9 +88,12 @@ def main() -> None:
         DockerEngine(Path(folder, "docker")) as engine,
         KafkaCluster(Path(folder, "kafka"), long_run=True) as kafka,
         MegaFlow(folder) as megaflow,
+        MegaFlow(Path(folder, "local")) as without_docker,
     ):
         megaflow.use_docker(engine)
+        without_docker.use_local_images(ImageStore(Path(folder, "images")).fill())
         ours = {report.EMBEDDED: Ours(megaflow, None), report.KAFKA: Ours(megaflow, kafka.url)}
+        ours[report.LOCAL] = Ours(without_docker, None)
         print("Each figure is the median of its rounds (the least to the most).")
         for compare, rounds in {compare_steps: options.step_rounds, compare_tasks: options.rounds}.items():
             if rounds:

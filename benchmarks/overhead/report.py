@@ -9,6 +9,7 @@ from benchmarks.overhead.work import AT_ONCE, Steps
 DOCKER = "Docker alone"
 EMBEDDED = "MegaFlow, embedded log"
 KAFKA = "MegaFlow, Kafka"
+LOCAL = "MegaFlow, no Docker"
 NEIGHBOURS = 10
 """One step is too noisy to stand alone, so the median of this many stands for it."""
 SHORT_ROLLOUT = 20
@@ -20,9 +21,12 @@ def on_tasks(rates: dict[str, list[float]], count: int, harbor_count: int) -> It
     yield from (_line(name, f"{_spread(values)} a second") for name, values in rates.items())
     yield "Time, against Docker alone"
     yield from (_line(name, _at_most(_ratios(rates[DOCKER], rates[name]), 1.5)) for name in (EMBEDDED, KAFKA))
+    yield "Rate, against Docker alone"
+    yield _line(LOCAL, _at_least(_ratios(rates[LOCAL], rates[DOCKER]), 5))
     if harbor.NAME in rates:
         yield "Rate, against Harbor's"
         yield from (_line(name, _at_least(_ratios(rates[name], rates[harbor.NAME]), 8)) for name in (EMBEDDED, KAFKA))
+        yield _line(LOCAL, _at_least(_ratios(rates[LOCAL], rates[harbor.NAME]), 50))
         yield _line(DOCKER, f"{_spread(_ratios(rates[DOCKER], rates[harbor.NAME]))} x")
 
 
@@ -33,7 +37,7 @@ def on_steps(rollouts: dict[str, list[Steps]], count: int) -> Iterator[str]:
         yield f"One step with an instant model: the median of steps 1 to {last}"
         yield from (_line(name, f"{_spread(values)} ms") for name, values in times.items())
         yield "Steps a second, against mini-swe-agent's"
-        for name, target in {EMBEDDED: 10, KAFKA: 5}.items():
+        for name, target in {EMBEDDED: 10, KAFKA: 5, LOCAL: 10}.items():
             yield _line(name, _at_least(_ratios(times[mini_swe_agent.NAME], times[name]), target))
 
 
@@ -46,7 +50,7 @@ def on_growth(rollouts: dict[str, list[Steps]], count: int) -> Iterator[str]:
         early = [1000 * median(it.less_the_model[1 : NEIGHBOURS + 1]) for it in rounds]
         late = [1000 * median(it.less_the_model[-NEIGHBOURS:]) for it in rounds]
         ratios = _ratios(late, early)
-        verdict = _at_most(ratios, 2) if name in (EMBEDDED, KAFKA) else f"{_spread(ratios)} x"
+        verdict = _at_most(ratios, 2) if name in (EMBEDDED, KAFKA, LOCAL) else f"{_spread(ratios)} x"
         yield _line(name, f"{_spread(late)} ms against {_spread(early)} ms: {verdict}")
 
 

@@ -16,7 +16,7 @@ from megaflow.schemas import events as e
 from megaflow.schemas.base import SandboxKind
 from megaflow.schemas.errors import BadInput, as_bad_input
 from megaflow.schemas.rollouts import Recipe, Request
-from megaflow.schemas.sandbox_kinds import BUILT_IN, Kind
+from megaflow.schemas.sandbox_kinds import Kind
 from megaflow.schemas.settings import Settings
 from megaflow.schemas.tasks import Task
 from megaflow.tasksets.bundles import Bundler
@@ -111,8 +111,6 @@ def _showing_every_test(task: Task) -> Task:
 def _refuse_unfit(request: Request, settings: Settings) -> None:
     if objection := agents.objection(request):
         raise BadInput(objection)
-    if kind := BUILT_IN.get(settings.sandbox or ""):  # What a plug-in can do is known only from its hosts.
-        refuse_needs(request.task, [kind])
 
 
 def recipe_of(settings: Settings) -> tuple[Recipe, Archives]:

@@ -43,7 +43,7 @@ git gc -q
 
 
 @installing("conda")
-def _files():
+def django_files():
     if FILES.exists():
         return FILES
     if not shutil.which("micromamba"):
@@ -71,7 +71,7 @@ def _files():
 
 def _texts(release):
     wanted = {f"Django-{release}/{path}": path for path in (SOURCE, TESTS, URLS)}
-    with tarfile.open(_files()) as files, tarfile.open(fileobj=files.extractfile(f"{release}.tar.gz")) as tar:
+    with tarfile.open(django_files()) as files, tarfile.open(fileobj=files.extractfile(f"{release}.tar.gz")) as tar:
         return {wanted[it.name]: tar.extractfile(it).read().decode() for it in tar if it.name in wanted}
 
 
@@ -116,7 +116,7 @@ def django_row(docker_engine):
     client = docker_engine.client
     container = client.containers.create(docker_engine.image, ["bash", "-ec", script], network_mode="none")
     try:
-        with _files().open("rb") as files:
+        with django_files().open("rb") as files:
             container.put_archive("/", files)
         container.start()
         assert container.wait()["StatusCode"] == 0, container.logs()

@@ -148,10 +148,10 @@ class DockerEngine:
             unavailable(f"the Docker engine cannot pull a base image: {error.explanation}")
 
 
-@installing("image")
 def root_files():
     if not ROOT_FILES.exists():
-        _bootstrap()
+        with installing("image"):
+            ROOT_FILES.exists() or _bootstrap()
     return ROOT_FILES
 
 

@@ -29,8 +29,9 @@ class ImageStore:
         self.folder = Path(folder)
         self.blobs, self.store = self.folder / "blobs", self.folder / "store"
 
-    def fill(self):
-        archive = write_archive(self.folder / "image.tar", root_files())
+    def fill(self, *layers):
+        """`layers` are tar files that go on top of Debian."""
+        archive = write_archive(self.folder / "image.tar", [root_files(), *layers])
         asyncio.run(self._import(archive))
         archive.unlink()
         return self
@@ -53,15 +54,18 @@ class ImageStore:
             unavailable(str(error))
 
 
-def write_archive(path, layer):
-    """As `docker save` would, of an image with this one layer."""
-    with layer.open("rb") as file:
-        diff_id = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-    config = {"os": "linux", "config": {}, "rootfs": {"type": "layers", "diff_ids": [diff_id]}}
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+def write_archive(path, layers):
+    """As `docker save` would, of an image with these layers."""
+    diff_ids = []
+    for layer in layers:
+        with layer.open("rb") as file:
+            diff_ids.append(f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}")
+    config = {"os": "linux", "config": {}, "rootfs": {"type": "layers", "diff_ids": diff_ids}}
+    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": diff_ids}]
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as tar:
-        tar.add(layer, "layer.tar")
+        for layer, name in zip(layers, diff_ids, strict=True):
+            tar.add(layer, name)
         for name, content in {"config.json": config, "manifest.json": manifest}.items():
             member = tarfile.TarInfo(name)
             member.size = len(data := json.dumps(content).encode())

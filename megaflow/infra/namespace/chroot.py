@@ -29,15 +29,20 @@ def inside(folder: int) -> Iterator[None]:
         sys.meta_path[:] = finders
 
 
-def exchange_texts(folder: int, written: Mapping[str, str], read: Sequence[str]) -> list[str]:
-    """Write some small files in that folder where that is possible, and read others. A missing one is empty."""
-    with inside(folder):
-        for path, text in written.items():
-            with suppress(OSError):
-                Path(path).parent.mkdir(exist_ok=True)
-                Path(path).unlink(missing_ok=True)
-                Path(path).write_bytes(text.encode())
-        return [_start_of(path) if path.is_file() else "" for path in map(Path, read)]
+def furnish(root: int, folder: str, texts: Mapping[str, str]) -> None:
+    """Make a folder and write some small files, as far as that is possible."""
+    with inside(root), suppress(OSError):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for path, text in texts.items():
+            Path(path).parent.mkdir(exist_ok=True)
+            Path(path).unlink(missing_ok=True)
+            Path(path).write_bytes(text.encode())
+
+
+def read_texts(root: int, paths: Sequence[str]) -> list[str]:
+    """The start of each. A missing one is empty."""
+    with inside(root):
+        return [_start_of(path) if path.is_file() else "" for path in map(Path, paths)]
 
 
 def _start_of(path: Path) -> str:

@@ -117,7 +117,7 @@ class Bubblewrap:
 
     def _common(self, shared_mb: int, mounts: Mounts) -> list[str]:
         return [
-            *("--die-with-parent", "--new-session", "--hostname", "sandbox", "--chdir", "/", "--proc", "/proc"),
+            *("--die-with-parent", "--new-session", "--hostname", "sandbox", "--proc", "/proc"),
             *("--dev", "/dev", *self._size(shared_mb), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"),
             *(word for target, source in mounts.items() for word in ("--ro-bind", str(source), target)),
         ]
@@ -209,7 +209,9 @@ class Namespaces(Confined):
         cgroup = Cgroup(bubblewrap.cgroups)
         try:
             cgroup.create(environment.memory_mb, environment.cpus)
-            super().__init__(bubblewrap, wanted._replace(command=[*wanted.command, "--as-pid-1", *COMMAND]), cgroup)
+            super().__init__(
+                bubblewrap, wanted._replace(command=[*wanted.command, "--chdir", "/", "--as-pid-1", *COMMAND]), cgroup
+            )
         except OSError:
             cgroup.remove(within=0)
             raise

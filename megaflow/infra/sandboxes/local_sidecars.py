@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from megaflow.infra.images.local import StoredImage
-from megaflow.infra.namespace.chroot import exchange_texts
+from megaflow.infra.namespace.chroot import furnish, read_texts
 from megaflow.infra.namespace.client import Descriptor
 from megaflow.infra.namespace.launch import Launch
 from megaflow.infra.sandboxes import ImageUnavailable, Mounts, SandboxLost
@@ -60,7 +60,7 @@ class LocalSidecar:
         """`beside` is the id of the sandbox's first process."""
         self._bubblewrap, self._wanted, self._image, self._folder = bubblewrap, wanted, image, folder
         self._beside, self._cgroup = beside, Cgroup(bubblewrap.cgroups)
-        self._account = ROOT
+        self._account, self._workdir = ROOT, wanted.workdir or image.config.get("WorkingDir") or "/"
         self._limits: Mapping[int, int] = {}
         self._first: Confined
         self._processes: list[_Logged] = []
@@ -102,7 +102,8 @@ class LocalSidecar:
         if holder.log != b"mounted":
             raise self._no_start(holder.log)
         with opened(f"/proc/{holder.pipes.pid}/root{self._folder}") as root:
-            accounts = Accounts(*await namespace.call(exchange_texts, root, files, ["/etc/passwd", "/etc/group"]))
+            await namespace.call(furnish, root, self._workdir, files)
+            accounts = Accounts(*await namespace.call(read_texts, root, ["/etc/passwd", "/etc/group"]))
         user = self._wanted.user or image.config.get("User") or "0"
         if not (account := accounts.find(user)) or not (account.is_root or self._bubblewrap.has_users):
             raise self._no_start(f"there is no user {user}".encode())
@@ -112,9 +113,9 @@ class LocalSidecar:
         wanted, account, config, bubblewrap = self._wanted, self._account, self._image.config, self._bubblewrap
         variables = {"HOME": account.home, "HOSTNAME": "sandbox"} | variables_of(config) | wanted.variables
         switch, mounts = ([], {}) if account.is_root else _switch_to(account)
-        workdir = wanted.workdir or config.get("WorkingDir") or "/"
         options = bubblewrap.on_image(str(self._folder), variables, wanted.memory_mb, mounts)
-        options += ["--dir", workdir, "--chdir", workdir, *([] if is_check else ["--unshare-pid", "--as-pid-1"])]
+        # Bubblewrap stays its PID 1, since a process that changes its user no longer dies with its parent.
+        options += ["--chdir", self._workdir, *([] if is_check else ["--unshare-pid"])]
         with ExitStack() as stack:
 
             def namespace_of(process: int, kind: str) -> Descriptor:
@@ -134,7 +135,7 @@ class LocalSidecar:
     async def _until_started(self, main: _Logged) -> None:
         while (status := await main.wait(0.005)) is None:
             with suppress(OSError):
-                name = Path(f"/proc/{self._first.first_pid}/comm").read_text(errors="replace").strip()
+                name = Path(f"/proc/{self._first.first_pid}/root/proc/2/comm").read_text(errors="replace").strip()
                 if name not in ("bwrap", _LOADER):
                     return
         if status and main.log.startswith((b"bwrap: ", b"setpriv: ")):

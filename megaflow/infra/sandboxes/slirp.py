@@ -8,6 +8,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 from megaflow.infra import stopwatch
@@ -17,6 +18,7 @@ from megaflow.infra.sandboxes.firewall import Firewall, find_program
 _RESOLVER = "nameserver 10.0.2.3\n"
 """slirp4netns passes what comes to this address on to the machine's resolver."""
 NS_GET_USERNS = 0xB701
+_CAP_SYS_ADMIN = 21
 _START_SECONDS = 60
 
 
@@ -93,8 +95,9 @@ class Slirp:
 
 def _load(rules: str, network: int, owner: int) -> None:
     command = [
-        *(find_program("nsenter") or "nsenter", "--preserve-credentials", f"--net=/proc/self/fd/{network}"),
-        *([f"--user=/proc/self/fd/{owner}"] if os.geteuid() else []),
+        *(find_program("nsenter") or "nsenter", f"--net=/proc/self/fd/{network}"),
+        *([] if _is_admin() else [f"--user=/proc/self/fd/{owner}"]),
+        *(["--preserve-credentials"] if os.geteuid() else []),
         *(find_program("nft") or "nft", "-f", "-"),
     ]
     done = subprocess.run(
@@ -102,6 +105,13 @@ def _load(rules: str, network: int, owner: int) -> None:
     )
     if done.returncode:
         raise OSError(_first_line(done.stderr, "nft"))
+
+
+@cache
+def _is_admin() -> bool:
+    """Root in a container is not, and has to join the sandbox's user namespace as a plain user does."""
+    held = Path("/proc/self/status").read_text(errors="replace").partition("CapEff:")[2].split()[0]
+    return bool(int(held, 16) >> _CAP_SYS_ADMIN & 1)
 
 
 def _first_line(output: bytes, program: str) -> str:

@@ -1,19 +1,15 @@
-"""What only the Docker runtime does: images, users, limits, blame and sweeping."""
+"""What only the Docker runtime does: its builds, limits, blame and sweeping."""
 
 import asyncio
 import os
 import signal
 import socket
-from contextlib import nullcontext, suppress
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, SandboxWrecked
 from megaflow.infra.sandboxes.docker import DockerRuntime
 from megaflow.schemas.errors import BadInput
-from megaflow.schemas.files import Files
 from megaflow.schemas.tasks import Environment
 from tests.infra.sandboxes.rig import (
     confirm_isolation,
@@ -21,11 +17,8 @@ from tests.infra.sandboxes.rig import (
     new_runtime,
     pack,
     processes_named,
-    reward_of,
     say,
-    sleeper,
     start_sleeping,
-    tar_of,
     unique,
 )
 
@@ -48,127 +41,6 @@ def container_of(sandbox, engine):
     return engine.client.containers.get(sandbox._container.name)
 
 
-async def test_an_images_variables_and_folder_hold_and_its_entry_point_does_not(open_sandbox, dockerfile):
-    build = dockerfile("ENV FROM_IMAGE=1 BOTH=image", "WORKDIR /srv/work", 'ENTRYPOINT ["false"]')
-    sandbox = await open_sandbox(build=build, variables={"BOTH": "task"})
-    assert await say(sandbox, "echo $PWD $FROM_IMAGE $BOTH") == "/srv/work 1 task\n"
-
-
-async def test_an_image_with_no_folder_of_its_own_starts_at_the_root_as_in_harbor(open_sandbox, image):
-    sandbox = await open_sandbox(image=image, files=Files(text={"given": "here"}))
-    assert await say(sandbox, "pwd; cat /given") == "/\nhere"
-
-
-@pytest.mark.parametrize("variables", [{}, {"BASH_ENV": "/root/.bashrc"}])
-@pytest.mark.parametrize("guard", ['[ -z "$PS1" ] && return', "case $- in *i*) ;; *) return;; esac"])
-async def test_the_agents_shell_has_what_a_bashrc_sets_up_for_a_terminal(open_sandbox, guard, variables):
-    text = f"{guard}\necho welcome\nexport PATH=/env/bin:$PATH PAGER=less\ncd /tmp\nactivate() {{ echo active; }}"
-    sandbox = await open_sandbox(workdir="/root", files=Files(text={".bashrc": text}), variables=variables)
-    assert await say(sandbox, "echo ${PATH%%:*} $PAGER $PWD; activate") == "/env/bin cat /root\nactive\n"
-    assert sandbox.bashrc_variables["PATH"].startswith("/env/bin:")
-    assert "/env/bin" not in (await sandbox.run_apart("echo $PATH", 60, {})).output
-
-
-@pytest.mark.parametrize(
-    "writing",
-    [
-        "for n in {1..30}; do head -c 1M /dev/zero >/tmp/$n; done",
-        "head -c 30M /dev/zero >/data/big",
-        "exec 5>/tmp/big; rm /tmp/big; head -c 30M /dev/zero >&5",
-    ],
-)
-async def test_writing_more_than_storage_mb_is_a_wreck(open_sandbox, dockerfile, writing):
-    sandbox = await open_sandbox(build=dockerfile("VOLUME /data"), storage_mb=20)
-    await say(sandbox, "head -c 10M /dev/zero >/tmp/fits; truncate -s 1G /tmp/only-a-hole")
-    with pytest.raises(SandboxWrecked, match=r"wrote [2-4]\d MB, and its storage_mb is 20"):
-        await sandbox.run(f"{writing}; sleep 0.1", 60)
-
-
-@pytest.mark.parametrize("meeting", ["action", "capture", "tests"])
-async def test_a_disk_that_was_full_is_not_the_agents_fault(open_sandbox, monkeypatch, meeting):
-    sandbox = await open_sandbox()
-    await say(sandbox, "sleep 1000 &")
-    if not sandbox._engine.disk._folder:
-        pytest.skip("the engine's disk is on another machine")
-    with pytest.raises(SandboxLost, match="disk was full"):
-        async with sandbox.for_verifier(tar_of({"test.sh": ""}), None) if meeting == "tests" else nullcontext():
-            with monkeypatch.context() as patch:
-                patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=2**40, used=2**40, free=0))
-                sandbox._engine.disk.read()
-            if meeting != "tests":
-                await (sandbox.run("true", 60) if meeting == "action" else sandbox.capture("true", 60, 100))
-    await say(await open_sandbox(), "true")
-
-
-async def test_tests_beside_a_server_keep_their_files_on_disk_and_leave_none(open_sandbox, docker_engine):
-    sandbox = await open_sandbox(memory_mb=64)
-    await say(sandbox, "sleep 1000 &")
-    script = "head -c 100M /dev/zero >/tests/scratch && echo 1 >/logs/verifier/reward.txt"
-    assert await reward_of(sandbox, script) == 1
-    changes = partial(docker_engine.client.api.diff, sandbox._container.name)
-    await eventually(lambda: not any("megaflow-" in change["Path"] for change in changes()))
-
-
-async def test_a_sandbox_that_writes_between_commands_is_stopped(open_sandbox):
-    sandbox, name = await open_sandbox(storage_mb=20), unique()
-    await say(sandbox, f"{sleeper(name)} &")
-    await eventually(lambda: processes_named(name))
-    with suppress(SandboxWrecked):  # On a slow machine it may have written by the command's end.
-        await say(sandbox, "(sleep 0.5; head -c 30M /dev/zero >/big) &")
-    await eventually(lambda: not processes_named(name))
-    with pytest.raises(SandboxWrecked, match="storage_mb"):
-        await sandbox.run("true", 60)
-
-
-async def test_a_user_who_is_not_root_can_work_and_be_graded(open_sandbox, dockerfile):
-    build = dockerfile("RUN useradd -m agent && mkdir /tests && touch /tests/stale", "USER agent")
-    sandbox = await open_sandbox(build=build, workdir="/new/work", files=Files(text={"src/a": "1"}))
-    await sandbox.upload(tar_of({"solve.sh": "echo -n 2 >>src/a; touch b src/c; whoami >/dev/stderr"}), "/solution")
-    assert await say(sandbox, "bash /solution/solve.sh") == "agent\n"
-
-    await sandbox.upload(tar_of({"test.sh": "cp src/a /logs/verifier/reward.txt; ls /tests"}), "/tests")
-    grade = "bash /tests/test.sh; cat /logs/verifier/reward.txt"
-    assert (await sandbox.run_apart(grade, 60, {})).output == "test.sh\n12"
-
-
-async def test_an_image_without_tar_takes_uploads(open_sandbox, dockerfile):
-    sandbox = await open_sandbox(build=dockerfile("RUN rm /bin/tar"))
-    await sandbox.upload(tar_of({"a": "here"}), "/tests")
-    assert await say(sandbox, "cat /tests/a") == "here"
-
-
-@pytest.mark.parametrize(("line", "cause"), [("RUN rm /bin/bash", "needs bash"), ("USER missing", "no such user")])
-async def test_an_image_that_cannot_hold_a_shell_is_refused(docker_engine, image, dockerfile, line, cause):
-    deployment = unique()
-    async with new_runtime("docker", image, deployment) as runtime:
-        with pytest.raises(ImageUnavailable, match=cause) as raised:
-            await runtime.open(Environment(build=dockerfile(line)), pack)
-        assert line in raised.value.build_log
-        assert not docker_engine.containers(deployment)
-
-
-async def test_one_build_serves_all_and_outlives_a_cancelled_waiter(runtime, dockerfile):
-    environment = Environment(build=dockerfile(f"RUN echo {unique()} >/built"))
-    packed, asked, go = [], asyncio.Event(), asyncio.Event()
-
-    async def slow_pack(files):
-        packed.append(files)
-        asked.set()
-        await go.wait()
-        return await pack(files)
-
-    first, *others = [asyncio.create_task(runtime.open(environment, slow_pack)) for _ in range(3)]
-    await asked.wait()
-    first.cancel()
-    go.set()
-    sharers = await asyncio.gather(*others)
-    assert all("RUN echo" in sandbox.build_log for sandbox in sharers)
-    for sandbox in [*sharers, await runtime.open(environment, slow_pack)]:
-        await say(sandbox, "cat /built")
-        await sandbox.close()
-    assert len(packed) == 1
-
-
 async def test_a_failed_build_shows_its_log(open_sandbox, dockerfile):
     with pytest.raises(ImageUnavailable, match=r"code: 3.*the answer is 42") as raised:
         await open_sandbox(build=dockerfile("RUN seq 100000; echo the answer is $((6 * 7)); exit 3"))
@@ -180,16 +52,6 @@ async def test_a_failed_build_shows_its_log(open_sandbox, dockerfile):
 async def test_a_here_document_in_a_dockerfile_is_refused_by_name(open_sandbox, dockerfile):
     with pytest.raises(ImageUnavailable, match="here-documents need BuildKit"):
         await open_sandbox(build=dockerfile("RUN cat > /greeting <<END\nhello\nEND"))
-
-
-async def test_a_slow_build_is_stopped(open_sandbox, dockerfile):
-    name = unique()
-    build = dockerfile(f"RUN bash -c '(exec -a {name} sleep 1000) & while :; do echo busy; sleep 0.1; done'")
-    opening = asyncio.create_task(open_sandbox(build=build, build_timeout=4))
-    await eventually(lambda: processes_named(name))
-    with pytest.raises(ImageUnavailable, match="not done in 4 s"):
-        await opening
-    await eventually(lambda: not processes_named(name))
 
 
 async def test_the_engine_is_given_the_limits_and_labels(docker_engine, image):
@@ -220,14 +82,6 @@ async def test_a_blow_from_outside_is_a_loss_even_after_running_out_of_memory(do
     await asyncio.to_thread(blow, container_of(sandbox, docker_engine))
     with pytest.raises(SandboxLost):
         await call
-
-
-async def test_memory_that_no_kill_can_free_is_a_wreck(open_sandbox):
-    sandbox = await open_sandbox(memory_mb=16)
-    await confirm_isolation(sandbox)
-    with pytest.raises(SandboxWrecked):
-        for _ in range(20):
-            await sandbox.run("head -c 60M /dev/zero >>/dev/shm/big", 60)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
@@ -309,3 +163,21 @@ async def test_an_absent_or_mute_engine_says_what_to_do(monkeypatch, is_listenin
         monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{server.getsockname()[1]}")
         with pytest.raises(BadInput, match=r"^no Docker engine answers \(.*\): start one"):
             await DockerRuntime("d", "h", "image").__aenter__()
+
+
+async def test_a_slow_build_is_stopped(open_sandbox, dockerfile):
+    name = unique()
+    build = dockerfile(f"RUN bash -c '(exec -a {name} sleep 1000) & while :; do echo busy; sleep 0.1; done'")
+    opening = asyncio.create_task(open_sandbox(build=build, build_timeout=4))
+    await eventually(lambda: processes_named(name))
+    with pytest.raises(ImageUnavailable, match="not done in 4 s"):
+        await opening
+    await eventually(lambda: not processes_named(name))
+
+
+async def test_memory_that_no_kill_can_free_is_a_wreck(open_sandbox):
+    sandbox = await open_sandbox(memory_mb=16)
+    await confirm_isolation(sandbox)
+    with pytest.raises(SandboxWrecked):
+        for _ in range(20):
+            await sandbox.run("head -c 60M /dev/zero >>/dev/shm/big", 60)

@@ -45,10 +45,12 @@ from megaflow.schemas.tasks import Environment
 from megaflow.wiring.sandboxes import open_runtime
 from tests.infra.sandboxes.rig import pack, say, verdict_of
 
-async def main(kind, image, opened, own_address, probe, tests, hidden):
+async def main(kind, image, opened, own_address, probe, tests, hidden, store):
     if hidden:
         docker.find_program = slirp.find_program = lambda _: None
-    settings = Settings(default_image=image, host={"open_networks": opened})
+    on_image = {"default_image": image, "images": {"store": store}} if kind != "local" else {}
+    settings = Settings(host={"open_networks": opened}, home=store + "-home", **on_image)
+    kind = kind.replace("images", "local")
     async with open_runtime(kind, settings, "test", "host") as runtime:
         sandbox, other = [await runtime.open(Environment(network=True), pack) for _ in range(2)]
         found = {}
@@ -64,15 +66,17 @@ asyncio.run(main(*json.loads(sys.stdin.read())))
 
 
 @pytest.fixture(scope="module")
-def host(instance, kind, request):  # noqa: F811
+def host(instance, kind, request, tmp_path_factory):  # noqa: F811
     if not all(map(shutil.which, ("nft", "slirp4netns"))):
         unavailable("a sandbox's network needs nftables and slirp4netns")
     for address in (PRIVATE, METADATA):
         instance.add_neighbour(address)
+    store = request.getfixturevalue("image_store").store if kind == "images" else tmp_path_factory.mktemp("store")
 
     def run(addresses=(), tests=(), opened=(), has_programs=True):
         probe = shlex.join(["python3", "-c", PROBE, *addresses]) if addresses else ""
         given = [kind, IMAGE, opened, shlex.join(["python3", "-c", OWN_ADDRESS]), probe, tests, not has_programs]
+        given.append(str(store))
         script = f"cd {request.config.rootpath}; python -c {shlex.quote(HOST)}"
         return json.loads(instance.run(script, text=json.dumps(given)).stdout.splitlines()[-1])
 

@@ -14,9 +14,9 @@ USERS = "RUN groupadd -g 50000 extra && useradd -mu 1001 -G extra agent && usera
 WHO = "echo $(id -u) $(id -G) $USER $HOME >/dev/stderr"
 
 
-@pytest.fixture(scope="module")
-def kind():
-    return "docker"
+@pytest.fixture(scope="module", params=["images", "docker"])
+def kind(request):
+    return request.param
 
 
 @pytest.fixture
