@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 from typer import Option
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from megaflow import __version__
 
@@ -51,6 +51,19 @@ TASK_COMMANDS = {
     "Exits 0 when every task is sound, 1 when some are not, and 2 on bad input. "
     "The same --name resumes the check.",
 }
+IMAGE_COMMANDS = {
+    "images.list_": "Show the images that the blob store and this host hold, and what sharing their files saves.\n\n"
+    "`megaflow images` alone does this.",
+    "images.prepare": "Convert the images of tasks, and build their Dockerfiles, ahead of a run. "
+    "Exits 1 if one cannot be had.",
+    "images.import_": "Add an image from an archive to the blob store.",
+}
+
+
+class ImagesGroup(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        return super().parse_args(ctx, ["list", *args] if is_bare else args)
 
 
 class LazyCommand(TyperCommand):
@@ -69,7 +82,7 @@ class LazyCommand(TyperCommand):
 
 def _group(commands: dict[str, str], **options: Any) -> typer.Typer:
     def add(target: str) -> None:
-        name = target.partition(".")[2].replace("_", "-")
+        name = target.partition(".")[2].rstrip("_").replace("_", "-")
         group.command(name, cls=LazyCommand, help=commands[target])(lambda: target)
 
     group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, **options)
@@ -85,6 +98,7 @@ app = _group(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(_group(TASK_COMMANDS, help="Check tasks, and write out the sound ones."), name="tasks")
+app.add_typer(_group(IMAGE_COMMANDS, cls=ImagesGroup, help="List and prepare local sandboxes' images."), name="images")
 
 
 def _print_version(wanted: bool) -> None:

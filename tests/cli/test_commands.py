@@ -4,7 +4,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from megaflow.cli import COMMANDS, TASK_COMMANDS, app
+from megaflow.cli import COMMANDS, IMAGE_COMMANDS, TASK_COMMANDS, app
 
 
 def test_listing_the_commands_imports_none_of_them():
@@ -15,9 +15,10 @@ def test_listing_the_commands_imports_none_of_them():
     assert [it for it in words if it.startswith(("megaflow.cli.", "pydantic"))] == []
 
 
-@pytest.mark.parametrize("target", [*COMMANDS, *TASK_COMMANDS])
+@pytest.mark.parametrize("target", [*COMMANDS, *TASK_COMMANDS, *IMAGE_COMMANDS])
 def test_each_command_loads_and_lists_its_flags(target):
-    words = ["tasks"] * (target in TASK_COMMANDS) + [target.partition(".")[2].replace("_", "-")]
+    words = ["tasks"] * (target in TASK_COMMANDS) + ["images"] * (target in IMAGE_COMMANDS)
+    words.append(target.partition(".")[2].rstrip("_").replace("_", "-"))
 
     result = CliRunner().invoke(app, [*words, "-h"], prog_name="megaflow", catch_exceptions=False)
 

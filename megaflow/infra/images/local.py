@@ -29,7 +29,7 @@ from megaflow.infra.images.store.host import HostStore
 from megaflow.infra.images.store.image_folder import write_image
 from megaflow.infra.images.store.inventory import Inventory, take_inventory
 from megaflow.infra.images.store.lookup import Lookup
-from megaflow.infra.images.store.manifest import BadLayer
+from megaflow.infra.images.store.manifest import BadLayer, short_name
 from megaflow.infra.images.store.record import Record
 from megaflow.infra.namespace.client import Descriptor, UserNamespace
 from megaflow.infra.sandboxes import ImageUnavailable, Pack, SandboxLost
@@ -112,7 +112,9 @@ class LocalImages:
                 else:
                     record = await fetch.build(key, partial(pack, wanted))
             facts = record.id, record.name, record.config, fetch.build_log
-            return StoredImage(*facts, folder=opened.host.files, lowerdir=opened.host.lowerdir(record), record=record)
+            return StoredImage(
+                *facts, folder=opened.host.files, lowerdir=opened.host.lowerdir(record.layers), record=record
+            )
 
         return self._lender.lend(key, get, is_needed=is_needed)
 
@@ -123,7 +125,8 @@ class LocalImages:
             host = (await self._open()).host
             async with asyncio.timeout(PUSH_SECONDS), host.scratch() as folder:
                 changes = partial(self._namespace.call, export.write_upper, Descriptor(upper), set(left_out))
-                await write_image(host, image.record, folder, changes)
+                stored = [partial(host.call, export.write_stored, short_name(it)) for it in image.record.layers]
+                await write_image(folder, image.config, [*stored, changes])
                 transfer = Transfer(f"push {name}", registry_of(name), PUSH_SECONDS, UNREACHABLE_TRIES)
                 digest = await with_retries(transfer, self._logins, lambda logins: Registry(name, logins).push(folder))
         return f"{name}@{digest}"

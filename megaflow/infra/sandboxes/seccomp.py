@@ -2,6 +2,7 @@
 
 import errno
 import struct
+from collections.abc import Callable
 from functools import cache
 
 _X86_64, _I386, _AARCH64 = 0xC000003E, 0x40000003, 0xC00000B7
@@ -35,6 +36,7 @@ _REFUSED: dict[str, tuple[int | None, ...]] = {
     "userfaultfd": (323, 374, 282),
 }
 _CHOWNS = ((92, 93, 94, 260), (16, 95, 182, 198, 207, 212, 298), (54, 55))
+_SETGROUPS = ((116,), (81, 206), (159,))
 _CLONE, _SOCKET = (56, 120, 220), (41, 359, 198)
 
 # From 425 on, numbers are the same everywhere. Programs fall back to older calls when these seem to be missing.
@@ -58,9 +60,23 @@ def system_call_filter(machine: str, *, ignores_chown: bool = False) -> bytes:
 
     Where root is the only user, a `chown` that does nothing lets package managers and tar work.
     """
+    return _filter(machine, lambda column: _rules(column, ignores_chown))
+
+
+def only_root_filter(machine: str) -> bytes:
+    """For a build where root is the only user: `chown` and `setgroups` do nothing. Buildah adds a filter of its own."""
+
+    def rules(column: int) -> bytes:
+        ignored = (_when(_IF_EQUAL, number, _fail(0)) for number in (*_CHOWNS[column], *_SETGROUPS[column]))
+        return b"".join([_instruction(_LOAD, _NUMBER), *ignored, _instruction(_RETURN, _ALLOW)])
+
+    return _filter(machine, rules)
+
+
+def _filter(machine: str, rules: Callable[[int], bytes]) -> bytes:
     if machine not in _ARCHITECTURES:
         return b""
-    branches = [_when(_IF_EQUAL, each, _rules(_COLUMNS[each], ignores_chown)) for each in _ARCHITECTURES[machine]]
+    branches = [_when(_IF_EQUAL, each, rules(_COLUMNS[each])) for each in _ARCHITECTURES[machine]]
     return b"".join([_instruction(_LOAD, _ARCHITECTURE), *branches, _fail(errno.ENOSYS)])
 
 

@@ -1,18 +1,20 @@
 """Dockerfiles are built with no daemon and no root, once for a deployment."""
 
 import asyncio
+import re
 import socket
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 
 from megaflow.infra.images.store import lookup
-from megaflow.infra.sandboxes import ImageUnavailable, slirp
+from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, slirp
 from megaflow.infra.sandboxes.cgroups import Cgroups
 from megaflow.infra.sandboxes.firewall import Firewall, addresses_in
 from megaflow.schemas.files import Files
 from megaflow.schemas.networks import Destination
-from tests.infra.images.rig import use
+from tests.infra.images.rig import layer, member, use
 from tests.infra.sandboxes.registry import shell_files
 from tests.infra.sandboxes.rig import eventually, processes_named, tar_of, unique
 from tests.services import unavailable
@@ -35,7 +37,7 @@ async def test_one_host_builds_for_all_on_the_layers_of_the_base(deployment, bas
         "RUN echo $(cat /note) $VERSION > /made",
         "FROM base",
         "COPY --from=first /made /srv/",
-        "RUN rm /bin/chown",
+        "RUN rm /bin/chown && : > /dev/shm/needed-by-multiprocessing",
         "WORKDIR /srv",
         note="from the context",
     )
@@ -49,6 +51,30 @@ async def test_one_host_builds_for_all_on_the_layers_of_the_base(deployment, bas
     for host in hosts:
         assert await deployment.look(host, recipe, "cat srv/made; echo bin/ch*") == "from the context 1\nbin/chmod"
     assert not list(images[0].folder.glob("drafts/*"))
+
+
+async def test_a_build_sees_and_changes_a_base_of_many_layers_as_docker_would(deployment, host):
+    shell, removal = tar_of(shell_files(), shell_files()), layer(member(".wh.gone"), member("hidden/.wh..wh..opq"))
+    files = layer(*(member(name, b"old\n") for name in ("gone", "hidden/old", "remade/old", "added_to", "private")))
+    await deployment.add("base", shell, files, layer(), removal, layer(), Env=["PATH=/bin"])
+    steps = (
+        "echo go* hidden/* > seen; rm -r remade; mkdir remade; : > remade/new; echo new >> added_to; chmod 600 private"
+    )
+    recipe = dockerfile("FROM base", f"RUN {steps}", "COPY --from=base /remade/old /copied")
+
+    found = await deployment.look(host, recipe, "cat seen added_to copied private; ls remade; stat -c %a private")
+
+    assert found.split() == ["go*", "hidden/*", "old", "new", "old", "old", "new", "600"]
+    assert await deployment.look(host, "base", "cat added_to; ls remade") == "old\nold"
+
+
+async def test_a_build_goes_without_a_network_that_cannot_be_had_and_says_so_if_it_fails(deployment, base, monkeypatch):
+    monkeypatch.setattr(slirp.Slirp, "connect", AsyncMock(side_effect=SandboxLost("no /dev/net/tun")))
+    host = await deployment.host()
+
+    await use(host, dockerfile("FROM base", "RUN true"))
+    with pytest.raises(ImageUnavailable, match="it had no network: "):
+        await use(host, dockerfile("FROM base", "RUN false"))
 
 
 async def test_a_changed_base_means_a_new_build(deployment, base, monkeypatch):
@@ -119,7 +145,7 @@ async def test_a_build_reaches_neither_the_hosts_files_nor_its_network_and_is_no
         owner = next((await use(host, recipe)).folder.glob("l/*/seen")).stat().st_uid
 
     assert "refused" in refused.partition("<==")[2] and "pytest" not in seen and owner != 0
-    assert ("eth0" in devices) == (not slirp.missing_programs(Firewall()))
+    assert set(re.findall(r"(\w+):", devices)) - {"eth0"} == {"lo"}
     with pytest.raises(ImageUnavailable, match="is no image's name"):
         await use(host, dockerfile(f"FROM dir:{deployment.folder}"))
     with pytest.raises(ImageUnavailable, match="cannot build"):

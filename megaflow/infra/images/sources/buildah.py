@@ -10,24 +10,28 @@ import os
 import re
 import shlex
 import socket
+import tarfile
 import tempfile
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from shutil import which
 
 from megaflow.infra.images import base_images
 from megaflow.infra.images.retries import LOG_CHARACTERS, with_log
 from megaflow.infra.images.sources.archive import Archive, Span, chosen, record_of
-from megaflow.infra.images.store import confine
-from megaflow.infra.images.store.host import HostStore, opened
+from megaflow.infra.images.store import confine, layout
+from megaflow.infra.images.store.host import HostStore
 from megaflow.infra.images.store.image_folder import write_image
+from megaflow.infra.images.store.manifest import short_name
 from megaflow.infra.images.store.record import Record
 from megaflow.infra.namespace.client import Descriptor
-from megaflow.infra.sandboxes import ImageUnavailable, slirp
-from megaflow.infra.sandboxes.bubblewrap import AS_ROOT, machine_files
+from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, slirp
+from megaflow.infra.sandboxes.bubblewrap import AS_ROOT, file_of, machine_files
 from megaflow.infra.sandboxes.cgroups import Cgroup, Cgroups
 from megaflow.infra.sandboxes.firewall import Firewall
+from megaflow.infra.sandboxes.seccomp import only_root_filter
 from megaflow.infra.spool import Content, chunks
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.text import ESCAPES
@@ -42,7 +46,7 @@ cp /work/etc/{passwd,hosts,resolv.conf} /etc; cp /work/etc/policy.json /etc/cont
 tar -xf - --no-same-owner -C /work/context
 exec 3>&1
 coproc { exec unshare --user --keep-caps bash -c 'echo; read -r; exec bwrap "$@" < /dev/null >&3 2>&3 3>&-' - \\
-    --cap-add ALL --dev-bind / / --dev /dev bash -e /work/etc/script; }
+    --cap-add ALL --dev-bind / / --dev /dev --perms 1777 --tmpfs /dev/shm bash -e /work/etc/script; }
 nested=$COPROC_PID
 read -r <&"${COPROC[0]}"
 for map in uid_map gid_map; do cat /work/etc/$map > /proc/$nested/$map; done
@@ -51,17 +55,22 @@ wait $nested
 """
 """Buildah remounts /dev, which it may do only with one that was mounted in its own user namespace."""
 _SCRIPT = """
-buildah() {{ command buildah --root /work/storage --runroot /work/run --storage-driver overlay {storage} "$@"; }}
+buildah() {{ command buildah --root /work/storage --runroot /work/run --storage-driver overlay "$@"; }}
 {bases}
-buildah bud --isolation chroot --format docker --pull-never --identity-label=false {limits} \\
+shopt -s nullglob
+for note in /work/storage/overlay/*/diff/tree-*; do
+    rm -r ${{note%/*}}; ln -s /trees/${{note##*/diff/tree-}} ${{note%/*}}
+done
+buildah bud --isolation chroot --format docker --pull-never --identity-label=false {options} \\
     --tag localhost/megaflow-built --file /work/etc/Dockerfile /work/context
 buildah push --quiet --disable-compression localhost/megaflow-built oci:/work/built:image
 """
+"""The host's trees take the place of the stand-ins, so that no base is copied."""
 _BASE = """
 buildah tag "$(buildah pull --quiet dir:/work/base{number})" {name}
-for blob in {blobs}; do : > /work/built/blobs/sha256/$blob; done; rm -r /work/base{number}
+for blob in {blobs}; do : > /work/built/blobs/sha256/$blob; done
 """
-"""A blob for which the layout has a file is not written."""
+"""Its layers are stand-ins, each with an empty file named for a tree. A blob that has a file is not written."""
 
 
 class Build:
@@ -71,6 +80,7 @@ class Build:
         self.log = ""
         self._host, self._folder, self._firewall, self._memory_mb = host, folder, firewall, memory_mb
         self._cgroups = Cgroups.find()
+        self._no_network: str | None = None
         self._originals: dict[str, str] = {}
         """The digests of the bases' layers, by those that buildah knows them by."""
 
@@ -93,6 +103,10 @@ class Build:
         return record.model_copy(update={"layers": layers, "bases": fingerprints}), spans
 
     def _failure(self, cause: str) -> ImageUnavailable:
+        if not self._host.namespace.ids.has_range:
+            cause += " (root was its only user, since this user has no range in /etc/subuid)"
+        if self._no_network:
+            cause += f" (it had no network: {self._no_network})"
         return with_log(ImageUnavailable(f"cannot build the task's Dockerfile: {cause}"), self.log)
 
     async def _prepare(self, context: Content, bases: Mapping[str, Record]) -> None:
@@ -102,9 +116,13 @@ class Build:
             raise BadInput("its Dockerfile is 1 MB or larger")
         imports = []
         for number, (name, base) in enumerate(bases.items()):
-            layers = await write_image(self._host, base, self._host.namespace.own(self._folder / f"base{number}"))
-            self._originals |= layers
-            blobs = " ".join(layer.removeprefix("sha256:") for layer in layers)
+            layers = list(dict.fromkeys(reversed(base.layers)))[::-1]
+            writers = [partial(_write_stand_in, layer) for layer in layers]
+            stand_ins = await write_image(
+                self._host.namespace.own(self._folder / f"base{number}"), base.config, writers
+            )
+            self._originals.update(zip(stand_ins, layers, strict=True))
+            blobs = " ".join(layer.removeprefix("sha256:") for layer in stand_ins)
             imports.append(_BASE.format(number=number, name=shlex.quote(_without_digests(name)), blobs=blobs))
 
         files = {"Dockerfile": _with_bases_renamed(dockerfile), "policy.json": _POLICY}
@@ -113,11 +131,11 @@ class Build:
         ids = self._host.namespace.ids.nested()
         for name, ranges in (("uid_map", ids.users), ("gid_map", ids.groups)):
             files[name] = "".join("{} {} {}\n".format(*each) for each in ranges)
-        files["script"] = _SCRIPT.format(
-            storage="" if self._host.namespace.ids.has_range else "--storage-opt overlay.ignore_chown_errors=true",
-            limits="" if "memory" in self._cgroups.parents else f"--ulimit data={self._memory_mb * 2**20}",
-            bases="".join(imports),
-        )
+        options = [] if "memory" in self._cgroups.parents else [f"--ulimit data={self._memory_mb * 2**20}"]
+        if not ids.has_range:  # Apt downloads as a user of its own.
+            files["apt"] = 'APT::Sandbox::User "root";\n'
+            options.append("--volume /work/etc/apt:/etc/apt/apt.conf.d/00megaflow")
+        files["script"] = _SCRIPT.format(options=" ".join(options), bases="".join(imports))
         for name, text in files.items():
             (path := self._host.namespace.own(self._folder / "etc") / name).write_text(text, errors="surrogateescape")
             path.chmod(0o644)
@@ -133,10 +151,14 @@ class Build:
             entrances = [Descriptor(stack.enter_context(it.open("wb")).fileno()) for it in cgroup.entrances]
             output, info, block = (stack.enter_context(closing(_Line())) for _ in range(3))
             passed = {"--info-fd": info.far, "--block-fd": block.far}
-            arguments = _command(), passed, (Descriptor(tar.fileno()), output.far), entrances
-            folder = stack.enter_context(opened(self._folder))
+            if not self._host.namespace.ids.has_range:
+                code = stack.enter_context(file_of(only_root_filter(os.uname().machine)))
+                passed["--seccomp"] = Descriptor(code.fileno())
+            layers = list(self._originals.values())
+            command, ends = _command(self._folder.name, layers), (Descriptor(tar.fileno()), output.far)
+            arguments = self._host.lowerdir(layers), command, passed, ends, entrances
 
-            running = asyncio.create_task(self._host.namespace.call(confine.run, folder, *arguments))
+            running = asyncio.create_task(self._host.call(confine.run, *arguments))
             running.add_done_callback(output.end)
             running.add_done_callback(info.end)
             stack.push_async_callback(asyncio.wait, [running])
@@ -156,10 +178,15 @@ class Build:
             if not (data := await info.read()):
                 return
             said += data
-        if not slirp.missing_programs(self._firewall):
-            network = slirp.Slirp()
-            stack.push_async_callback(network.close)
+        if missing := slirp.missing_programs(self._firewall):
+            self._no_network = f"{' and '.join(missing)} must be installed"
+            return
+        network = slirp.Slirp()
+        stack.push_async_callback(network.close)
+        try:
             await network.connect(int(first[1]), self._firewall, when_ended=lambda: None)
+        except SandboxLost as error:
+            self._no_network = str(error)
 
     def _result(self) -> tuple[Record, dict[str, Span]]:
         if (self._folder / "built").is_symlink():
@@ -190,7 +217,12 @@ class _Line:
         self._far.close()
 
 
-def _command() -> list[str]:
+async def _write_stand_in(layer: str, target: int) -> None:
+    os.write(target, tarfile.TarInfo(f"tree-{short_name(layer)}").tobuf() + bytes(2 * tarfile.BLOCKSIZE))
+
+
+def _command(draft: str, layers: list[str]) -> list[str]:
+    trees = [(f"{confine.STORE}/{layout.TREES}/{it}", f"/trees/{it}") for it in map(short_name, layers)]
     programs = _program("bwrap", "bubblewrap is not installed"), _program("buildah", NO_BUILDAH)
     folders = dict.fromkeys(
         str(path.parents[1] / it) for path in programs for it in ("bin", "lib")
@@ -200,7 +232,9 @@ def _command() -> list[str]:
         *("--die-with-parent", "--new-session", "--chdir", "/", *AS_ROOT, *machine_files()),
         *("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/sys", "--dir", "/run", "--dir", "/tmp", "--dir", "/root"),
         *(word for folder in folders for word in ("--ro-bind-try", folder, folder)),
-        *("--bind", confine.WORK, "/work", "--symlink", "/work", "/var/tmp", "--setenv", "HOME", "/root"),
+        *(word for tree in trees for word in ("--ro-bind", *tree)),
+        *("--bind", f"{confine.STORE}/{layout.DRAFTS}/{draft}", "/work", "--symlink", "/work", "/var/tmp"),
+        *("--setenv", "HOME", "/root"),
         *("--setenv", "PATH", ":".join([*(str(path.parent) for path in programs), "/usr/bin", "/bin"])),
         *("/bin/bash", "-c", f"set -o pipefail; ({_START}) 2>&1 | cat"),
     ]

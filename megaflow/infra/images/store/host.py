@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -65,9 +65,9 @@ class HostStore:
         kind = "stubs" if may_stub and answer.readlink().name == "yes" else "copies"
         return cls(namespace, root / kind, budget_mb, has_stubs=kind == "stubs")
 
-    def lowerdir(self, record: Record) -> str:
+    def lowerdir(self, layers: Sequence[str]) -> str:
         """Of a layer that an image has twice, only the upper one counts, and overlayfs refuses both."""
-        trees = dict.fromkeys(f"{layout.TREES}/{short_name(layer)}" for layer in reversed(record.layers))
+        trees = dict.fromkeys(f"{layout.TREES}/{short_name(layer)}" for layer in reversed(layers))
         return ":".join(trees or [layout.EMPTY]) + f"::{layout.OBJECTS}" * self.has_stubs
 
     def record(self, key: str) -> Record | None:

@@ -1,18 +1,14 @@
-"""An image of the host's store as a folder that skopeo and buildah read as `dir:`."""
+"""Writes an image as a folder that skopeo and buildah read as `dir:`."""
 
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megaflow.infra.images.store import export
 from megaflow.infra.images.store.catalog import together
-from megaflow.infra.images.store.host import HostStore
-from megaflow.infra.images.store.manifest import short_name
-from megaflow.infra.images.store.record import ARCHITECTURE, Record
+from megaflow.infra.images.store.record import ARCHITECTURE
 from megaflow.infra.namespace.client import Descriptor
 
 WriteLayer = Callable[[Descriptor], Awaitable[None]]
@@ -20,9 +16,8 @@ WriteLayer = Callable[[Descriptor], Awaitable[None]]
 _DOCKER = "application/vnd.docker"
 
 
-async def write_image(host: HostStore, record: Record, folder: Path, *more: WriteLayer) -> dict[str, str]:
-    """The caller holds its lease. Return its layers' digests, by those that they have in the folder."""
-    stored: list[WriteLayer] = [partial(host.call, export.write_stored, short_name(layer)) for layer in record.layers]
+async def write_image(folder: Path, config: dict[str, Any], writers: Sequence[WriteLayer]) -> list[str]:
+    """Return the digests of the layers that they wrote."""
     turns = asyncio.Semaphore(2)
 
     async def add(number: int, write: WriteLayer) -> dict[str, Any]:
@@ -31,9 +26,9 @@ async def write_image(host: HostStore, record: Record, folder: Path, *more: Writ
                 await write(Descriptor(file.fileno()))
             return await asyncio.to_thread(_as_blob, draft, "image.rootfs.diff.tar")
 
-    layers = await together(add(number, write) for number, write in enumerate([*stored, *more]))
+    layers = await together(add(number, write) for number, write in enumerate(writers))
     digests = [layer["digest"] for layer in layers]
-    settings = {"architecture": ARCHITECTURE, "os": "linux", "config": record.config}
+    settings = {"architecture": ARCHITECTURE, "os": "linux", "config": config}
     history = [{"created": "1970-01-01T00:00:00Z"}] * len(layers)
     rootfs = {"type": "layers", "diff_ids": digests}
     (folder / "config").write_text(json.dumps(settings | {"rootfs": rootfs, "history": history}))
@@ -42,7 +37,7 @@ async def write_image(host: HostStore, record: Record, folder: Path, *more: Writ
     (folder / "manifest.json").write_text(json.dumps(manifest))
     for path in folder.iterdir():  # The namespace's root reads them as any other user.
         path.chmod(0o644)
-    return dict(zip(digests, record.layers, strict=False))
+    return digests
 
 
 def _as_blob(path: Path, kind: str) -> dict[str, Any]:
