@@ -21,7 +21,7 @@ HELP = {
     "failovers": "broker faults in the first phase, which has no others",
     "workers": "agent workers, and as many hosts",
     "bus": "kafka (three brokers of its own), embedded, or a kafka:// URL, whose brokers are left alone",
-    "sandbox": "docker or local",
+    "sandbox": "docker, local, or images (local, on an image)",
     "broker_session": "the brokers' broker.session.timeout.ms, in seconds",
 }
 

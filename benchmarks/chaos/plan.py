@@ -22,8 +22,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.bus not in ("kafka", "embedded") and not self.bus.startswith("kafka://"):
             raise ValueError("the bus must be kafka, embedded or a kafka:// URL")
-        if self.sandbox not in ("docker", "local"):
-            raise ValueError("the sandbox must be docker or local")
+        if self.sandbox not in ("docker", "local", "images"):
+            raise ValueError("the sandbox must be docker, local or images")
         if min(self.steps, self.workers) < 2 or min(self.rollouts, self.concurrency) < 1:
             raise ValueError("a trial needs a rollout, a slot, two steps and two workers")
 

@@ -26,6 +26,7 @@ from megaflow.wiring.deployment import Deployment, connect
 from tests.services.cli import MegaFlow
 from tests.services.docker import DockerEngine
 from tests.services.kafka import KafkaCluster
+from tests.services.local_images import ImageStore
 from tests.services.model import ScriptedModel
 
 PARTITIONS = 6
@@ -49,6 +50,8 @@ def run_trial(plan: Plan, folder: Path) -> Evidence:
         )
         if engine:
             megaflow.use_docker(engine)
+        elif plan.sandbox == "images":
+            megaflow.use_local_images(ImageStore(folder / "images").fill())
 
         crew = {"scheduler": SCHEDULERS, "agent": plan.workers, "host": plan.workers}
         workers = [Worker(megaflow, role, number, url) for role, count in crew.items() for number in range(count)]

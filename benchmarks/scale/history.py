@@ -24,6 +24,7 @@ def _events(step: int) -> Iterator[e.Payload]:
     )
     yield e.ActionRequested(attempt=1, step=step, action=0, command=COMMAND, timeout=120)
     yield e.ActionExecuted(sandbox=1, step=step, action=0, outcome=Outcome(output=OUTPUT, exit_code=0, seconds=0))
+    yield e.CheckpointStored(sandbox=1, first=step, last=step)
     yield e.ModelRequested(attempt=1, step=step + 1)
 
 

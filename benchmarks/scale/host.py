@@ -1,4 +1,5 @@
 """A real host whose sandboxes are simulated: each does at once what it is told, and prints 1 KB.
+Every second action changes a file, and so stores a checkpoint.
 
 Its settings come from MEGAFLOW_* variables, as a worker's do.
 """
@@ -7,7 +8,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
-from megaflow.infra.sandboxes import Capture
+from megaflow.infra.sandboxes import Capture, Changes
 from megaflow.schemas.actions import Outcome
 from megaflow.schemas.sandbox_kinds import LOCAL
 from megaflow.wiring import loop
@@ -19,13 +20,13 @@ OUTPUT = "".join(f"line {number:02} of what a command printed: all is well here\
 
 
 class Sandbox:
-    image, build_log, workdir = None, "", "/app"
+    image, build_log, workdir, checkpoint_base = None, "", "/app", "simulated"
 
     def __init__(self) -> None:
-        self._has_acted = False
+        self._actions = 0
 
     async def run(self, command: str, timeout: float) -> Outcome:
-        self._has_acted = True
+        self._actions += 1
         return Outcome(output=OUTPUT, exit_code=0, seconds=0)
 
     async def run_apart(self, *_: object) -> Outcome:
@@ -33,10 +34,20 @@ class Sandbox:
 
     async def capture(self, *_: object) -> Capture:
         """The reward is 1 only if an action ran here, so a sandbox that was rebuilt wrongly shows."""
-        return Capture(b"reward.txt:%d" % self._has_acted, 0, True)
+        return Capture(b"reward.txt:%d" % bool(self._actions), 0, True)
 
     def for_verifier(self, *_: object) -> nullcontext["Sandbox"]:
         return nullcontext(self)
+
+    async def track_changes(self) -> None:
+        pass
+
+    async def checkpoint(self, *_: object) -> Changes | None:
+        return Changes(OUTPUT.encode(), 0, len(OUTPUT), ["/app/file"], [], [], None) if self._actions % 2 else None
+
+    async def restore(self, *_: object) -> dict[str, str]:
+        self._actions = 2
+        return {}
 
     async def count_unreachable(self) -> int:
         return 0

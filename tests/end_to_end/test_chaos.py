@@ -35,8 +35,9 @@ def test_faults_lose_no_work_on_the_embedded_log(embedded_trial):
     assert_sound(embedded_trial)
 
 
-def test_faults_lose_no_work_on_kafka(kafka_url, tmp_path):
-    assert_sound(run_trial(replace(SMALL, bus=kafka_url), tmp_path))
+@pytest.mark.images
+def test_faults_lose_no_work_on_kafka_and_an_image(kafka_url, tmp_path):
+    assert_sound(run_trial(replace(SMALL, bus=kafka_url, sandbox="images"), tmp_path))
 
 
 def drop(evidence, kind, rollout):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import structlog
@@ -14,7 +15,6 @@ from megaflow.consumers.cancelling import cancel_and_forget
 from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.checkpoints.recorder import Captured, Recorder
 from megaflow.schemas import events as e
-from megaflow.schemas.errors import MegaFlowError
 
 T = TypeVar("T")
 
@@ -153,5 +153,12 @@ class Recording:
 
 
 def _described(error: Exception) -> str:
-    log.warning("stopped taking checkpoints", cause=str(error), exc_info=not isinstance(error, MegaFlowError))
-    return f"taking a checkpoint failed: {str(error) or repr(error)}"[:MOST_REASON]
+    log.debug("a checkpoint failed", exc_info=error)
+    return _warn_once(f"taking a checkpoint failed: {str(error) or repr(error)}"[:MOST_REASON])
+
+
+@lru_cache(maxsize=100)
+def _warn_once(reason: str) -> str:
+    """Every sandbox of a kind that has no checkpoints meets the same."""
+    log.warning("a sandbox gets no more checkpoints", cause=reason)
+    return reason
