@@ -182,8 +182,9 @@ def test_an_instance_keeps_its_disk_budget_over_more_images_than_fit(megaflow, s
 
     assert [line["reward"] for line in run.lines] == [1] * 5, run.err
     assert all(count() for count in pulls)
-    wait_until(lambda: 0 < engine.client.df()["LayersSize"] <= budget_mb * MB)
-    assert len(engine.client.images.list()) <= 2
+    (helper,) = engine.client.images.list("megaflow-helper")
+    wait_until(lambda: 0 < engine.client.df()["LayersSize"] - helper.attrs["Size"] <= budget_mb * MB)
+    assert len(set(engine.client.images.list()) - {helper}) <= 2
 
 
 def test_an_ephemeral_rollout_has_an_instance_to_itself_and_its_grader(megaflow, kafka_url, tmp_path):

@@ -120,6 +120,12 @@ def give_up(rollout: RolloutState, reason: str) -> None:
     state.points, state.problem = state.points[:-1], reason
 
 
+def has_restarted_processes(rollout: RolloutState) -> bool:
+    """They have lost their memory, and the agent has had no step in which to notice."""
+    sandbox = rollout.sandbox
+    return sandbox.is_restored and bool(sandbox.checkpoint and sandbox.checkpoint.processes)
+
+
 def is_awaited(rollout: RolloutState) -> bool:
     """Whether its host has yet to report on work that the sandbox has done."""
     sandbox = rollout.sandbox

@@ -212,7 +212,7 @@ def _count_as_done(rollout: RolloutState, unit: WorkUnit, seconds: float) -> boo
     if unit.outcome is None:
         rollout.clock += seconds
         rollout.recovery.losses, rollout.recovery.wrecked = [], False
-        rollout.recovery.avoids_checkpoints = False
+        rollout.recovery.avoids_checkpoints = rollout.sandbox.is_restored = False
     return unit.outcome is None
 
 
@@ -293,11 +293,11 @@ def _lose(rollout: RolloutState, loss: e.EnvLost, time: str) -> None:
 
 
 def _is_failed_restore(rollout: RolloutState, loss: e.EnvLost) -> bool:
-    """A restored sandbox that breaks under an action which the first one bore is the checkpoint's fault too."""
+    """A restored sandbox that breaks before the agent has tried anything new in it is one too."""
     sandbox, unit = rollout.sandbox, rollout.next_unit
     if not sandbox.ready:
         return loss.cause == Cause.RESTORE_FAILED and bool(checkpoints.to_restore(rollout))
-    return loss.cause == Cause.SANDBOX_UNUSABLE and sandbox.is_restored and bool(unit and unit.outcome)
+    return loss.cause == Cause.SANDBOX_UNUSABLE and sandbox.is_restored and (not unit or bool(unit.outcome))
 
 
 def _judge(rollout: RolloutState, finished: e.VerifierFinished, reason: str) -> None:
@@ -315,6 +315,9 @@ def _judge(rollout: RolloutState, finished: e.VerifierFinished, reason: str) -> 
         _replace_sandbox(rollout)
     elif finished.cause:
         _fail(rollout, finished.cause, finished.problem or "")
+    elif finished.reward is None and checkpoints.has_restarted_processes(rollout):
+        checkpoints.give_up(rollout, "the tests gave no reward after its processes were started again")
+        _replace_sandbox(rollout)
     elif finished.reward is None and (rollout.recovery.suspected_wreck or not (rollout.is_touched or solution)):
         where = "with the reference solution" if solution else "on an untouched sandbox"
         _fail(rollout, Cause.VERIFIER_BROKEN, f"{where}, {finished.problem}")

@@ -52,6 +52,7 @@ class SandboxState:
     until: str = ""
     """The time of the last event that counted while it was the rollout's sandbox."""
     is_restored: bool = False
+    """It started from a checkpoint and has done nothing new since, so a fault in it may be the checkpoint's."""
     recorded: int | None = None
     """How many units its host has reported on, with a checkpoint or without. None if it takes no checkpoints."""
     checkpoint: Checkpoint | None = None

@@ -91,6 +91,35 @@ def test_a_restored_sandbox_that_breaks_in_its_replay_puts_no_blame_on_the_agent
     assert (story.rollout.recovery.suspected_wreck, story.rollout.attempt) == (None, 2)
 
 
+def test_a_restored_sandbox_that_breaks_as_it_is_graded_puts_no_blame_on_the_agent():
+    story = two_steps().finished().lost(Cause.HOST_SILENT).opened_with_checkpoints()
+
+    story.lost(Cause.SANDBOX_UNUSABLE).opened_with_checkpoints().executed(exit_code=1)
+
+    assert (story.rollout.recovery.suspected_wreck, story.rollout.attempt) == (None, 2)
+
+
+def test_tests_that_give_no_reward_beside_a_restarted_process_run_again_after_a_replay():
+    story = two_steps().stepped("serve &").saved("c", processes=["serve"]).finished().lost(Cause.HOST_SILENT)
+
+    assert story.opened_with_checkpoints().verified(None).restored() == ("b", ["serve &"])
+    assert story.verified(1).ending.reward == 1
+
+
+@pytest.mark.parametrize("reward", [None, "unusable"])
+def test_what_the_agent_does_in_a_restored_sandbox_is_its_own_doing(reward):
+    story = two_steps().stepped("serve &").saved("c", processes=["serve"]).lost(Cause.HOST_SILENT)
+    story.opened_with_checkpoints().stepped("wreck").saved("d", processes=["serve"]).finished()
+
+    if reward is None:
+        story.verified(None)
+    else:
+        story.lost(Cause.SANDBOX_UNUSABLE).opened_with_checkpoints().executed(exit_code=1)
+
+    assert story.rollout.recovery.suspected_wreck
+    assert story.rollout.attempt == 1
+
+
 def test_a_checkpoint_that_takes_each_of_its_sandboxes_down_cannot_fail_the_rollout():
     story = two_steps().lost(Cause.HOST_SILENT)
     for _ in range(OTHER_TRIES - 1):
