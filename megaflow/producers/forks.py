@@ -5,10 +5,11 @@ from typing import Any
 
 from megaflow.domain.rollout.checkpoints import points_up_to, units_in
 from megaflow.domain.rollout.fold import stop_reason
-from megaflow.domain.rollout.state import RolloutState
+from megaflow.domain.rollout.state import ProgramSegment, RolloutState, WorkUnit
 from megaflow.domain.rollout.steps import preserve
 from megaflow.schemas import events as e
 from megaflow.schemas.errors import BadInput, as_bad_input
+from megaflow.schemas.programs import Exit, Query
 from megaflow.schemas.rollouts import Cause, Origin, PastStep, Request, RestorePoint, StopReason
 from megaflow.schemas.tasks import Task
 from megaflow.schemas.topics import checkpoint_folder
@@ -111,8 +112,19 @@ def with_own_checkpoints(origin: Origin, run: str) -> tuple[Origin, dict[str, st
 
 
 def _origin(parent: RolloutState, steps: list[PastStep], **fields: Any) -> Origin:
-    points, reason = points_up_to(parent, units_in(steps))
-    return Origin(rollout=parent.id, steps=steps, checkpoints=points, replay_reason=reason, **fields)
+    """A program runs a step's commands on its way to the next call, so that unit of work belongs to the step."""
+    units = units_in(steps)
+    onward = _onward(parent.units[units]) if 0 < units < len(parent.units) else None
+    points, reason = points_up_to(parent, units + bool(onward), to_go_on=True)
+    onward = onward if points and points[-1].units > units else None
+    return Origin(rollout=parent.id, steps=steps, onward=onward, checkpoints=points, replay_reason=reason, **fields)
+
+
+def _onward(unit: WorkUnit) -> Query | Exit | None:
+    """A crash that failed the rollout is what a retry is to do again."""
+    if not isinstance(unit, ProgramSegment) or (isinstance(unit.outcome, Exit) and unit.outcome.is_failure):
+        return None
+    return unit.outcome
 
 
 def _past(rollout: RolloutState) -> list[PastStep]:

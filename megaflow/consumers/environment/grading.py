@@ -11,9 +11,11 @@ from megaflow.schemas.tasks import Verifier
 
 READ_TIMEOUT = 60
 
+EMPTY_LOGS = "{ chmod -R u+rwX /logs/verifier; rm -rf /logs/verifier; } 2>/dev/null; mkdir -p /logs/verifier"
+
 # The test after `rm` is bash's own, so a reward that the agent planted is not read even if it has replaced `rm`.
-RUN_TESTS = """
-{ chmod -R u+rwX /logs/verifier; rm -rf /logs/verifier; } 2>/dev/null; mkdir -p /logs/verifier
+RUN_TESTS = f"""
+{EMPTY_LOGS}
 [[ -e /logs/verifier/reward.json || -e /logs/verifier/reward.txt ]] && exit 1
 "$BASH" /tests/test.sh
 exit 0

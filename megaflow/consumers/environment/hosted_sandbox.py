@@ -12,6 +12,7 @@ from megaflow.consumers.environment import programs, repositories
 from megaflow.consumers.environment.artifacts import FROM_THE_IMAGE, ROOT, TooLarge, give_artifacts, take_artifacts
 from megaflow.consumers.environment.endpoint import SandboxEndpoint, serving
 from megaflow.consumers.environment.grading import grade
+from megaflow.consumers.environment.hardened_grading import HardenedGrading, summary_of
 from megaflow.consumers.environment.readiness import unreadiness
 from megaflow.consumers.environment.repositories.suites import grade_patch
 from megaflow.infra.archives import Packer
@@ -33,6 +34,8 @@ from megaflow.schemas.tasks import Solution
 CLEAR_GRADING = "rm -rf /tests/* /tests/.[!.]* /solution/* /solution/.[!.]* /logs/verifier/* /logs/verifier/.[!.]*"
 STARTING_TREE = "starting_tree"
 """The note that says where in the sandbox the repository's first state is recorded."""
+RUNNER_FILES = "runner_files"
+"""The note that says what the task itself has done to the programs that run its tests."""
 PROBE_SECONDS = 30.0
 
 
@@ -113,12 +116,15 @@ class HostedSandbox:
     async def _advance(self, command: e.Advance) -> e.StageStarted:
         sandbox, stage = self._sandbox, command.next
         if self._graded != command.stage - 1:
-            await self._grade(e.Grade(sandbox=command.sandbox, stage=command.stage - 1, verifier=command.previous))
+            alike = {"sandbox": command.sandbox, "grading": command.grading, "references": command.references}
+            await self._grade(e.Grade(**alike, stage=command.stage - 1, verifier=command.previous))
         await sandbox.run_apart(CLEAR_GRADING, command.timeout, {}, ROOT)
         if stage.files:
             await sandbox.upload(await self._context.pack(stage.files), sandbox.workdir, replace=False)
         if problem := await unreadiness(sandbox, stage.setup, stage.healthcheck, command.timeout, self._user):
             raise SandboxWrecked(f"the stage {stage.name!r} cannot start: {problem}")
+        if command.grading == "hardened":
+            self.notes[RUNNER_FILES] = await summary_of(sandbox, self._opening.environment)
         return e.StageStarted(sandbox=command.sandbox, stage=command.stage)
 
     async def _collect(self, command: e.Collect) -> Work:
@@ -149,6 +155,10 @@ class HostedSandbox:
         self._graded = command.stage
         if work.artifacts and command.verifier.environment:
             await give_artifacts(sandbox, await context.fetch(work.artifacts))
+        is_agents_own = not (command.repository or command.verifier.environment or command.is_control)
+        if is_agents_own and command.grading == "hardened":
+            hardened = HardenedGrading(sandbox, self._opening.environment, command, context.pack, self._untouched)
+            return await hardened.run(self.notes.get(RUNNER_FILES, "{}"))
         if not command.repository:
             finished = await grade(sandbox, command, context.pack)
             if finished.reward is None and command.is_control and command.solution:
@@ -160,6 +170,12 @@ class HostedSandbox:
         finished, log = await grade_patch(sandbox, command, patch, context.pack)
         stored = await context.store(command.folder, ".log", log) if log is not None else None
         return finished.model_copy(update={"log": stored})
+
+    @asynccontextmanager
+    async def _untouched(self) -> AsyncIterator[Sandbox]:
+        opening = e.Open(sandbox=self._opening.sandbox, environment=self._opening.environment, kind=self._opening.kind)
+        async with open_sandbox(self._context, opening) as (apart, _):
+            yield apart._sandbox
 
     async def _solve(self, command: e.Grade, solution: Solution) -> None:
         """Leave in this sandbox what the oracle would."""
@@ -229,6 +245,8 @@ async def open_sandbox(
         if program and prepared.endpoint:
             hosted.runner = programs.Runner(sandbox, opening, program, prepared.endpoint)
             stack.push_async_callback(hosted.runner.stop)
+            if point and opening.resume:
+                await hosted.runner.resume(opening.resume, context.pack)
 
         facts = {"image": sandbox.image, "build_log": sandbox.build_log, "is_warm": prepared.is_warm}
         facts |= {"is_restored": bool(point), "is_recorded": bool(hosted.recorder)}
@@ -250,6 +268,8 @@ async def _make_ready(hosted: HostedSandbox, sandbox: Sandbox, opening: e.Open) 
     if opening.repository:
         tree = await repositories.prepare(sandbox, opening.repository, opening.grading, wanted.user)
         hosted.notes[STARTING_TREE] = tree
+    elif opening.grading == "hardened" and (wanted.files or wanted.setup or wanted.healthcheck):
+        hosted.notes[RUNNER_FILES] = await summary_of(sandbox, wanted)
 
 
 def _without_files(opening: e.Open) -> e.Open:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megaflow.consumers.environment.endpoint import DETACH, SOCKET, Pending, SandboxEndpoint
 from megaflow.consumers.environment.queries import Queries
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.sandboxes import Mounts, Pack, Sandbox, SandboxWrecked
 from megaflow.infra.scaffolds import Assignment, Kit, Scaffold, Start
 from megaflow.infra.scaffolds.kits import Kits
@@ -15,12 +16,12 @@ from megaflow.schemas.actions import Outcome
 from megaflow.schemas.events import MAX_STRETCH
 from megaflow.schemas.files import Files
 from megaflow.schemas.models import Reply
-from megaflow.schemas.programs import Exit, Program
+from megaflow.schemas.programs import FOLDER as FOLDER
+from megaflow.schemas.programs import Conversation, Exit, Program
 from megaflow.schemas.rollouts import StopReason
 
 BRIDGE = Kit("bridge", "1.8", conda=("socat=1.8",))
 SOCKETS = "/opt/megaflow/sockets"
-FOLDER = "/var/tmp/megaflow-agent"
 OWN_FILES = "/agent"
 PORT = 18700
 FOR_EVER = 10**9
@@ -97,6 +98,29 @@ class Runner:
         self._queries: Queries
 
     async def launch(self, command: e.Launch, pack: Pack) -> e.Payload:
+        await self._run(command, pack)
+        if self._scaffold.kit and command.step == 1:
+            return _started(await self._next(command.step, START_SECONDS))
+        first = await self._next(command.step, command.timeout)
+        if isinstance(first, e.ProgramExited) and command.step > 1:  # In an earlier stage, the policy had its say.
+            return first.model_copy(update={"exit": _blamed_on_policy(first.exit, None)})
+        return first
+
+    async def resume(self, resumption: e.Resumption, pack: Pack) -> None:
+        """The conversation comes from the log, and the program's files from the host, so the policy can alter neither.
+
+        It may have broken the sandbox in other ways. That is `NoCheckpoint`, and a replay shows what it did.
+        """
+        launch, conversation = resumption.launch, resumption.conversation
+        try:
+            await self._run(launch, pack, conversation)
+            first = await self._next(launch.step, START_SECONDS)
+        except SandboxWrecked as error:
+            raise NoCheckpoint(f"the agent's program did not start again: {error}") from error
+        if not (isinstance(first, e.ModelRequested) and first.query and first.query.messages == conversation.messages):
+            raise NoCheckpoint("the agent's program did not come back to its last call")
+
+    async def _run(self, command: e.Launch, pack: Pack, conversation: Conversation | None = None) -> None:
         sandbox, repository = self._sandbox, self._opening.repository
         program = self._opening.program or Program()
         assignment = Assignment(
@@ -108,10 +132,11 @@ class Runner:
             repository=repository.path if repository else None,
             folder=FOLDER,
             program=program,
+            conversation=conversation,
         )
         start = self._start = self._scaffold.start(assignment)
         self._endpoint.forget()
-        self._launch, self._queries = command, Queries(self._scaffold.exit_code)
+        self._launch, self._queries = command, Queries(self._scaffold.exit_code, is_resumable=start.is_resumable)
 
         await sandbox.upload(await pack(Files(text={".keep": "", **start.files})), FOLDER)
         if program.files:
@@ -119,12 +144,6 @@ class Runner:
         script = f"mf_port={PORT} mf_command={shlex.quote(start.command)}{LAUNCH}"
         variables = {**sandbox.bashrc_variables, **start.variables, **program.variables}
         self._running = asyncio.create_task(sandbox.run_apart(script, FOR_EVER, variables, self._user))
-        if self._scaffold.kit and command.step == 1:
-            return _started(await self._next(command.step, START_SECONDS))
-        first = await self._next(command.step, command.timeout)
-        if isinstance(first, e.ProgramExited) and command.step > 1:  # In an earlier stage, the policy had its say.
-            return first.model_copy(update={"exit": _blamed_on_policy(first.exit, None)})
-        return first
 
     async def respond(self, command: e.Respond) -> e.Payload:
         assert self._asking and self._running

@@ -9,7 +9,8 @@ from megaflow.schemas.rollouts import Recipe, Request
 
 
 def refuse_difference(earlier: Request, now: Request) -> None:
-    recipe = {*Recipe.model_fields, "group"} - (set() if earlier.task.repository else {"grading"})
+    may_harden = earlier.grading == "official" and not earlier.task.repository  # Stored runs have that by default.
+    recipe = {*Recipe.model_fields, "group"} - ({"grading"} if may_harden else set())
     found = list(differences(earlier.model_dump(include=recipe), now.model_dump(include=recipe)))
     if earlier.task.name == now.task.name and earlier.task != now.task:
         changes = differences(earlier.task.model_dump(), now.task.model_dump())

@@ -105,10 +105,10 @@ def write_layer(output: IO[bytes], paths: Collection[str], listing: Listing, xat
         with suppress(FileNotFoundError, NotADirectoryError):
             if xattrs and {f"{xattrs}metacopy", f"{xattrs}redirect"} & {*os.listxattr(path, follow_symlinks=False)}:
                 raise NoCheckpoint("its overlay is mounted with metacopy or redirect_dir, so its files are not whole")
-            _write_path(output, path, member, linked)
+            write_path(output, path, member, linked)
 
 
-def _write_path(output: IO[bytes], path: str, member: tarfile.TarInfo, linked: dict[int, str]) -> None:
+def write_path(output: IO[bytes], path: str, member: tarfile.TarInfo, linked: dict[int, str]) -> None:
     found = os.lstat(path)
     member.type = _TYPES.get(stat.S_IFMT(found.st_mode), tarfile.CHRTYPE)
     member.mode, member.uid, member.gid = stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid
@@ -119,7 +119,7 @@ def _write_path(output: IO[bytes], path: str, member: tarfile.TarInfo, linked: d
         member.type, member.linkname = tarfile.LNKTYPE, linked[found.st_ino]
     elif member.isreg():
         member.size = found.st_size
-        with _open(path) as file:
+        with open_plain(path) as file:
             return write_member(output, member, file)
     return write_member(output, member)
 
@@ -201,7 +201,7 @@ def _describe(path: str, member: tarfile.TarInfo) -> None:
     os.utime(path, ns=(moment, moment), follow_symlinks=False)
 
 
-def _open(path: str) -> IO[bytes]:
+def open_plain(path: str) -> IO[bytes]:
     """A process may have put a pipe in its place."""
     return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0)
 
@@ -212,7 +212,7 @@ def _checksum(path: str) -> int:
         return zlib.crc32(os.fsencode(os.readlink(path)))
     with suppress(OSError):
         if stat.S_ISREG(os.lstat(path).st_mode):
-            with _open(path) as file:
+            with open_plain(path) as file:
                 start = zlib.crc32(file.read(_CHUNK))
                 file.seek(max(file.seek(0, os.SEEK_END) - _CHUNK, _CHUNK))
                 return zlib.crc32(file.read(_CHUNK), start)

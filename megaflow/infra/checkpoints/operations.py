@@ -82,7 +82,7 @@ def on_file(operation: Callable[..., T], place: Place, descriptor: int, argument
 def begin(place: Place, _: IO[bytes]) -> bytes:
     """Return the state that `capture` starts from."""
     with inside(place.root):
-        mounts = _mounts()
+        mounts = mount_points()
     with inside(place.changes):
         return _State(mounts, *files.scan(mounts, place.xattrs), [], "").dump()
 
@@ -119,7 +119,7 @@ def restore(place: Place, layer: IO[bytes]) -> Moment:
     """Unpack one gzipped layer."""
     with inside(place.root), tarfile.open(fileobj=gzip.GzipFile(fileobj=layer), mode="r|", encoding="utf-8") as tar:
         moment = read_moment(tar)
-        files.unpack(tar, iter(tar.next, None), _mounts())
+        files.unpack(tar, iter(tar.next, None), mount_points())
     return moment
 
 
@@ -145,7 +145,7 @@ def read_moment(tar: tarfile.TarFile) -> Moment:
     return moment
 
 
-def _mounts() -> dict[str, int]:
+def mount_points() -> dict[str, int]:
     lines = Path("/proc/1/mountinfo").read_bytes().splitlines()
     points = (re.sub(rb"\\([0-7]{3})", lambda it: bytes([int(it[1], 8)]), line.split()[4]) for line in lines)
     return {path: _written(path) for path in map(os.fsdecode, points) if path != "/"}

@@ -18,6 +18,7 @@ from megaflow.infra.checkpoints.operations import read_moment
 from megaflow.infra.sandboxes import Changes, Sandbox
 from megaflow.infra.spool import CHUNK_BYTES, Content, Spool, reader, sha256
 from megaflow.schemas.checkpoints import LISTED_PATHS, Checkpoint
+from megaflow.schemas.programs import FOLDER
 
 
 @dataclass
@@ -92,7 +93,7 @@ async def read_changes(blobs: Blobs, checkpoint: Checkpoint) -> ChangedPaths:
         return ChangedPaths(checkpoint.written, checkpoint.removed)
     with _opened(*await _fetch(blobs, checkpoint.layers[-1:])) as tar:
         moment = read_moment(tar)
-    return ChangedPaths(_as_text(moment["written"]), _as_text(moment["removed"]))
+    return ChangedPaths(_shown(moment["written"]), _shown(moment["removed"]))
 
 
 async def read_files(blobs: Blobs, checkpoint: Checkpoint, paths: Sequence[str], limit: int) -> dict[str, bytes | Held]:
@@ -142,18 +143,19 @@ def _name_of(layer: Content) -> str:
 
 
 def _described(changes: Changes, base: str) -> Checkpoint:
+    written, removed = _shown(changes.written), _shown(changes.removed)
     return Checkpoint.model_construct(
         base=base,
         layers=[],
         size=changes.size,
-        changes=len(changes.written) + len(changes.removed),
-        written=_as_text(changes.written[:LISTED_PATHS]),
-        removed=_as_text(changes.removed[:LISTED_PATHS]),
+        changes=len(written) + len(removed),
+        written=written[:LISTED_PATHS],
+        removed=removed[:LISTED_PATHS],
         processes=changes.processes,
         obstacle=changes.obstacle,
     )
 
 
-def _as_text(paths: Sequence[str]) -> list[str]:
-    """A name on a disk may be any bytes."""
-    return [os.fsencode(path).decode(errors="replace") for path in paths]
+def _shown(paths: Sequence[str]) -> list[str]:
+    """A program's own files are no step's work. A name on a disk may be any bytes."""
+    return [os.fsencode(path).decode(errors="replace") for path in paths if not path.startswith(f"{FOLDER}/")]

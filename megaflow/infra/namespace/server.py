@@ -13,6 +13,7 @@ from megaflow.infra.namespace.ids import IdMap
 from megaflow.infra.namespace.messages import receive, send
 
 MODULES = [
+    "megaflow.infra.checkpoints.inspection",
     "megaflow.infra.checkpoints.operations",
     "megaflow.infra.images.store.operations",
     "megaflow.infra.namespace.chroot",

@@ -68,6 +68,14 @@ class CheckpointingSandbox(ShellSandbox, ABC):
     async def _operate(self, operation: Callable[..., T], *arguments: Any, given: Content = b"") -> tuple[T, Spool]:
         if self._no_checkpoints:
             raise NoCheckpoint(self._no_checkpoints)
+        return await self.inspect(operation, *arguments, given=given)
+
+    @property
+    def image_variables(self) -> Mapping[str, str]:
+        return {}
+
+    async def inspect(self, operation: Callable[..., T], *arguments: Any, given: Content = b"") -> tuple[T, Spool]:
+        """Work on its files from outside, even if it can have no checkpoints. Raises `NoCheckpoint`."""
         try:
             return await self._from_outside(operation, arguments, given)
         except (OSError, SandboxLost, RecursionError) as error:

@@ -24,7 +24,7 @@ REPOSITORY = "megaflow-helper"
 ENTER = files(__package__).joinpath("enter.py").read_text()
 
 _OUR_MODULES = ["namespace.system_calls", "namespace.chroot", "namespace.disk_usage", "checkpoints"]
-_OUR_MODULES += ["checkpoints.files", "checkpoints.processes", "checkpoints.operations"]
+_OUR_MODULES += ["checkpoints.files", "checkpoints.processes", "checkpoints.operations", "checkpoints.inspection"]
 """Those of `megaflow.infra` that the server imports, each after those that it imports itself."""
 _LOAD = """
 import sys, types

@@ -65,6 +65,10 @@ class ImageSandbox(TaskSandbox):
         """The verifier's folders, which belong to the user of the latest command apart."""
         self._holder: Account | None = None
 
+    @property
+    def image_variables(self) -> Mapping[str, str]:
+        return variables_of(self._config)
+
     async def meet_image(self, user: str | None) -> None:
         self._accounts, self._has_tar = await self._describe()
         self._user, self._agent = user, await self._account(user)
@@ -127,11 +131,11 @@ class ImageSandbox(TaskSandbox):
         account = await self._account(user)
         identity = {} if user is None and account.is_root else {"HOME": account.home, "USER": account.name}
         if account.uid == (await self._account(None)).uid:
-            identity = {name: value for name, value in identity.items() if name not in variables_of(self._config)}
+            identity = {name: value for name, value in identity.items() if name not in self.image_variables}
         return identity
 
     async def _home(self) -> str:
-        return (variables_of(self._config) | await self._identity(self._user)).get("HOME", self._agent.home)
+        return {**self.image_variables, **await self._identity(self._user)}.get("HOME", self._agent.home)
 
     async def _confirm_alive_if_killed(self, output: ShellReply) -> None:
         await self._check_storage()

@@ -93,8 +93,8 @@ class LocalSandbox(TaskSandbox):
     async def _from_outside(
         self, operation: Callable[..., T], arguments: Sequence[Any], given: Content
     ) -> tuple[T, Spool]:
-        namespace = self._context.bubblewrap.namespace
-        assert namespace
+        if not (namespace := self._context.bubblewrap.namespace):
+            raise OSError("its host may make no user namespace")
         async with self._context.operations:
             with ExitStack() as stack:
                 file = stack.enter_context(tempfile.TemporaryFile())

@@ -49,7 +49,7 @@ class MiniSweAgent:
         files = {**start.files, "plain_client.py": driver("plain_client.py")}
         if assignment.conversation:
             files["conversation.json"] = assignment.conversation.model_dump_json()
-        return start._replace(files=files)
+        return start._replace(files=files, is_resumable=True)
 
     def exit(self, outcome: Outcome, report: str) -> Exit:
         return exit_of(outcome, report, "Submitted", LIMITS)

@@ -77,3 +77,12 @@ def test_a_malformed_call_that_a_program_sends_back_cannot_have_the_server_refus
     (query,) = queries_of(Prompt(messages=[{"role": "assistant", "content": "", "tool_calls": calls}]))
 
     assert [it["function"]["arguments"] for it in query.messages[0]["tool_calls"]] == ["{}", "{}", '{"a": 1}']
+
+
+def test_a_program_is_resumable_until_something_else_calls_its_endpoint():
+    queries = Queries(None, is_resumable=True)
+    prompts = [Prompt(messages=list(map(user, texts))) for texts in ("a", "ab", "x", "abc")]
+
+    made = [queries.next(step, prompt, Sampling(), 0) for step, prompt in enumerate(prompts, 1)]
+
+    assert [it.is_resumable for it in made] == [True, True, False, False]

@@ -39,6 +39,8 @@ CLEAN_UP = (
 LOOK_AROUND = "env | grep = > /app/variables; command -v python python3 node > /app/interpreters; echo looked"
 SHOW_SURROUNDINGS = "echo; cat /app/variables; sed s/^/INTERPRETER=/ /app/interpreters"
 FOREIGN = ("INTERPRETER", "PYTHONHOME", "PYTHONPATH", "NODE_", "CONDA", "LD_", "SSL_", "OPENAI_", "LITELLM_")
+CHECKPOINT_EVENTS = "checkpoint.stored", "checkpoint.skipped"
+IN_APP = '[environment]\nnetwork_mode = "no-network"\nworkdir = "/app"'
 CHECK_REPOSITORY = '[ "$(cat /testbed/answer /testbed/new)" = "$(printf "42\\nnew")" ] && r=1 || r=0'
 
 
@@ -55,6 +57,10 @@ def trajectory_of(result):
 
 def turns_of(result):
     return [turn for turn in trajectory_of(result)["steps"] if turn["source"] == "agent"]
+
+
+def rebuilds_of(result):
+    return [(it["restored_step"], it["replayed"]) for it in trajectory_of(result)["extra"]["rebuilds"]]
 
 
 def seen(turn):
@@ -78,9 +84,9 @@ def as_message(move, step):
     return {"content": "Next.", "tool_calls": [{"id": f"call_{step}", "type": "function", "function": function}]}
 
 
-def in_turn(moves):
+def in_turn(moves, skipped=0):
     """A script for replies that a program refuses, and so leaves out of its conversation."""
-    replies = (as_message(move, step) for step, move in enumerate(moves))
+    replies = (as_message(move, step) for step, move in enumerate(moves[skipped:], skipped))
     return lambda _: next(replies)
 
 
@@ -109,6 +115,8 @@ class Contract:
     small_arguments = ()
     kits = Kits
     crashing_arguments = ("--no-such-flag",)
+    resumes = False
+    """After a loss it goes on from a checkpoint, and runs no command again."""
     adds_to_path = False
     """It puts tools of its own on the PATH of the task's commands."""
     own_variables = ()
@@ -243,6 +251,7 @@ class Contract:
         first = self.start(megaflow)
         wait_until(lambda: reached.is_set() or first.poll() is not None, PATIENCE)
         assert reached.is_set(), first.out + first.err
+        wait_until(lambda: any(it["data"]["last"] == 3 for it in megaflow.events(*CHECKPOINT_EVENTS)))
         first.kill()
         first.wait()
 
@@ -251,6 +260,19 @@ class Contract:
         assert ending(result) == ("graded", "finished", 1, True), result
         assert [self.step_of(body) for body in model.requests] == [0, 1, 2, *range(2, len(moves))]
         assert trajectory_of(result)["extra"]["attempt"] == 1
+        assert rebuilds_of(result) == [(2, 0) if self.resumes else (None, 3)]
+
+    def test_it_works_on_a_local_image_and_its_last_checkpoint_can_be_graded_again(self, megaflow, model, image_store):
+        megaflow.use_local_images(image_store)
+        model.script = self.script(self.moves(f"head -c 99 /dev/urandom > /app/noise; {WRITE_ANSWER}"))
+
+        result = self.run(megaflow, test=f"cksum /app/noise; {CHECK_NOTHING_RAN}", toml=IN_APP)
+        (again,) = megaflow("regrade", "run", "--json").lines
+        changed = megaflow("diff", result["rollout_id"]).out
+
+        assert ending(result) == ending(again) == ("graded", "finished", 1, True), (result, again)
+        assert len({trajectory_of(it)["extra"]["verifier"]["outcome"]["output"] for it in (result, again)}) == 1
+        assert "/app/noise" in changed and "megaflow-agent" not in changed
 
     def test_in_token_in_mode_a_rollout_is_one_training_sample(self, megaflow):
         moves = self.moves("echo one", "false", WRITE_ANSWER)

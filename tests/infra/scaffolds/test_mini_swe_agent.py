@@ -7,8 +7,9 @@ import subprocess
 from pathlib import Path
 
 from megaflow.infra.scaffolds.python_programs import INTERPRETER
+from megaflow.schemas.programs import FOLDER
 from tests.builders import WRITE_ANSWER
-from tests.infra.scaffolds.contract import IMAGE, PATIENCE, Contract, ending, in_turn, seen, turns_of
+from tests.infra.scaffolds.contract import IMAGE, PATIENCE, Contract, ending, in_turn, rebuilds_of, seen, turns_of
 from tests.services import unavailable
 from tests.services.model import call
 
@@ -78,6 +79,7 @@ class TestMiniSweAgent(Contract):
     agent, version = "mini-swe-agent", "2.4.6"
     config = "agent:\n  system_template: You are a heron.\n"
     config_effect = "You are a heron."
+    resumes = True
 
     def shell(self, command):
         return "bash", {"command": command}
@@ -112,6 +114,31 @@ class TestMiniSweAgent(Contract):
         assert quick == slow
         assert (len(quick), quick[0]["temperature"], quick[0]["seed"]) == (len(ODD_REPLIES) - 1, 0.3, 7)
         assert ["With LiteLLM." in str(it["messages"][-1]) for it in (without, beside)] == [False, True]
+
+    def test_a_fork_goes_on_as_its_parent_did_whatever_was_done_to_the_programs_files(self, megaflow, model):
+        spoil = f"cd {FOLDER}; echo 'exit(3)' | tee json.py __main__.py conversation.json"
+        commands = [f"head -c 99 /dev/urandom > noise; {spoil}", "cksum noise"]
+        moves = [self.shell(commands[0]), "No call.", self.shell(commands[1]), "One.", "Two.", "Three."]
+        megaflow.settings |= {"sandbox": "local", "default_image": None}
+        model.script = in_turn(moves)
+        parent = self.run(megaflow, "--model", "claude")
+        asked = model.requests
+
+        for step in (2, 5):
+            model.requests, model.script = [], in_turn(moves, step)
+            (fork,) = megaflow("fork", parent["rollout_id"], "--step", step, "--json").lines
+
+            assert (ending(fork), fork["steps"]) == (("graded", "gave_up", 0, False), len(moves))
+            assert (model.requests, rebuilds_of(fork)) == (asked[step:], [(step, 0)])
+
+    def test_a_sandbox_in_which_it_cannot_start_again_is_replayed(self, megaflow, model):
+        megaflow.settings |= {"sandbox": "local", "default_image": None}
+        model.script = self.script(self.moves("rm -r /var/tmp; touch /var/tmp", "rm /var/tmp", WRITE_ANSWER))
+        parent = self.run(megaflow)
+
+        (fork,) = megaflow("fork", parent["rollout_id"], "--step", 1, "--json").lines
+
+        assert (ending(fork), rebuilds_of(fork)) == (("graded", "finished", 1, True), [(None, 2)])
 
     def test_hanging_commands_and_bad_replies_are_graded(self, megaflow, model):
         commands = [WRITE_ANSWER, "rm -rf /var/tmp/*; echo begun; yes", "a\0b", ["not", "text"]]
