@@ -109,7 +109,7 @@ async def _originals(
     bare = {"sidecars": [], "network": False} | ({"files": None} if step.before else {})
     try:
         async with AsyncExitStack() as stack, asyncio.timeout(ORIGINALS_SECONDS):
-            host = await own_host(stack, settings, like)
+            host = await own_host(stack, settings, environment, like)
             sandbox = await host.runtime.open(environment.model_copy(update=bare), host.pack)
             stack.push_async_callback(sandbox.close)
             if sandbox.checkpoint_base != like.base:

@@ -35,7 +35,7 @@ async def shell(
     units = units_by_the_end_of(state, step)
     points = _points_to_try(state, units)
     async with AsyncExitStack() as stack:
-        host = await own_host(stack, settings, points[0].checkpoint if points else None)
+        host = await own_host(stack, settings, state.request.task.environment, points[0].checkpoint if points else None)
         pipes = stack.enter_context(terminal_relay.pipes(host.sockets))
         sandbox = await _open_copy(stack, host, state, units, points, pipes)
         if sys.stdin.isatty():
