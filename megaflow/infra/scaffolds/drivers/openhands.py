@@ -3,7 +3,10 @@
 
 import argparse
 import os
+import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import inside
@@ -74,6 +77,27 @@ def converse(conversation):
     return "unanswered"
 
 
+def on_terminals():
+    """The name of each process that uses one, and whether it leads its session."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            name, _, rest = (process / "stat").read_text(errors="replace").partition("(")[2].rpartition(")")
+            state, _, _, session, terminal, *_ = rest.split()
+            outputs = (str((process / "fd" / number).readlink()) for number in "12")
+            if state != "Z" and (terminal != "0" or any(it.startswith("/dev/pts/") for it in outputs)):
+                yield name, session == process.name
+
+
+def close_idle_terminal():
+    """No checkpoint holds a terminal. But closing one that is in use would end a server that the tests may need."""
+    if set(on_terminals()) == {("bash", True)}:
+        for socket in inside.FOLDER.glob("tmux-*/*"):
+            subprocess.run(["tmux", "-S", socket, "kill-server"], capture_output=True)
+        deadline = time.monotonic() + 2
+        while any(on_terminals()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
 def main(config, ours):
     conversation = Conversation(
         agent_of(config, ours["llm"]),
@@ -94,4 +118,6 @@ def main(config, ours):
 
 main(*options.config)
 sys.stdout.flush()
-os._exit(0)  # Closing its terminal would end the servers that the task's tests may need.
+with suppress(OSError):
+    close_idle_terminal()
+os._exit(0)  # Its own clean-up closes its terminal, whatever runs there.
