@@ -12,7 +12,7 @@ APT_INSTALL = $(APT) install -y --no-install-recommends --no-remove
 
 # program:package. A package is installed only when its program is missing.
 TEST_PROGRAMS := bwrap:bubblewrap dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap \
-	kcat:kcat java:default-jre-headless mvn:maven openssl:openssl ps:procps \
+	kcat:kcat java:default-jre-headless mvn:maven cc:gcc openssl:openssl ps:procps \
 	iptables:iptables nft:nftables slirp4netns:slirp4netns skopeo:skopeo newuidmap:uidmap buildah:buildah \
 	ip:iproute2 curl:curl jq:jq npm:npm chromium:chromium promtool:prometheus
 MISSING = $(shell printf '%s\n' $(TEST_PROGRAMS) | while IFS=: read -r program package; do \
@@ -52,6 +52,7 @@ docs: $(INSTALLED)
 bench: $(INSTALLED) test-programs
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.first_action
+	$(BIN)/python -m benchmarks.first_call
 	$(BIN)/python -m benchmarks.sandboxes
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.scale

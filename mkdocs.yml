@@ -33,6 +33,7 @@ nav:
       - concepts/sandboxes.md
       - concepts/images.md
       - concepts/grading.md
+      - concepts/grading-in-place.md
       - concepts/models.md
       - concepts/training.md
       - concepts/fleet.md

@@ -40,9 +40,7 @@ SETTINGS: dict[str, Any] = {
         ),
     ],
     "agent_config": Annotated[str | None, Option(metavar="FILE", help="The scaffold's own config file.")],
-    "grading": Annotated[
-        str | None, Option(metavar="official|hardened", help="For repository tasks. Default: hardened, against cheats.")
-    ],
+    "grading": Annotated[str | None, Option(metavar="official|hardened", help="Default: hardened, against cheats.")],
     "model": Annotated[str | None, Option(metavar="NAME", help="The model's name.")],
     "base_url": Annotated[
         str | None,

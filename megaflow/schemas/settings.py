@@ -219,7 +219,7 @@ class RunSettings(BaseModel):
     network: bool = False
     """Give the agent the network, in tasks that have none."""
     grading: Grading = "hardened"
-    """For repository tasks. `official` is a leaderboard's exact procedure, which cheats can fool."""
+    """`official` is a leaderboard's exact procedure, which cheats can fool."""
     model: str | None = None
     """The model's name."""
     samples: Count = 1

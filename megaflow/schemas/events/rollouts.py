@@ -176,7 +176,7 @@ class VerifierFinished(Payload):
     tests: dict[str, TestStatus] = {}
     """Those of a suite that did not pass, or all in the log if the suite lists none."""
     notes: list[str] = []
-    """Why a patch earned nothing, and what hardened grading left out of it."""
+    """Why a patch earned nothing, and what hardened grading left out or undid."""
     log: Stored | None = None
     """A suite's whole log."""
 
