@@ -128,14 +128,6 @@ def listening_ports(place: Place, _: IO[bytes]) -> list[int]:
         return processes.listening_ports()
 
 
-def put(place: Place, content: IO[bytes], folder: str) -> None:
-    """Unpack a plain tar file whose members all stay below its root, and that lists each of its folders."""
-    with inside(place.root), tarfile.open(fileobj=content, mode="r:", encoding="utf-8") as tar:
-        folder = os.path.realpath(folder).rstrip("/")
-        new = (it for it in tar if not (it.isdir() and Path(f"{folder}/{it.name}").is_dir()))
-        files.unpack(tar, new, (), folder)
-
-
 def read_moment(tar: tarfile.TarFile) -> Moment:
     first = tar.next()
     content = first and tar.extractfile(first)

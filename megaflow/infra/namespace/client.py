@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -148,6 +148,15 @@ class UserNamespace:
             pid = self._ask(server.start_worker, Descriptor(far_end.fileno()))
         line.setblocking(False)
         return _Worker(pid, line)
+
+
+@contextmanager
+def opened(path: Path | str, flags: int = os.O_PATH) -> Iterator[Descriptor]:
+    descriptor = os.open(path, flags)
+    try:
+        yield Descriptor(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 async def _read(line: socket.socket, size: int) -> bytes:

@@ -15,6 +15,7 @@ from megaflow.infra.namespace.messages import receive, send
 MODULES = [
     "megaflow.infra.checkpoints.inspection",
     "megaflow.infra.checkpoints.operations",
+    "megaflow.infra.checkpoints.uploads",
     "megaflow.infra.images.store.operations",
     "megaflow.infra.namespace.chroot",
     "megaflow.infra.namespace.disk_usage",

@@ -4,17 +4,18 @@ import asyncio
 import os
 import platform
 import sys
+import tarfile
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from megaflow.infra.checkpoints import operations
+from megaflow.infra.checkpoints import operations, uploads
 from megaflow.infra.images.local import LocalImages, StoredImage
-from megaflow.infra.namespace.client import Descriptor
+from megaflow.infra.namespace.client import Descriptor, opened
 from megaflow.infra.namespace.disk_usage import disk_usage
 from megaflow.infra.namespace.launch import Launch
 from megaflow.infra.sandboxes import ImageUnavailable, Mounts, SandboxLost, enter
@@ -23,7 +24,7 @@ from megaflow.infra.sandboxes.bubblewrap import Bubblewrap, Namespaces
 from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.infra.sandboxes.image_sandbox import ImageSandbox, variables_of
 from megaflow.infra.sandboxes.local_sidecars import LocalSidecar
-from megaflow.infra.sandboxes.overlays import Overlays, opened
+from megaflow.infra.sandboxes.overlays import Overlays
 from megaflow.infra.sandboxes.pipes import Pipes, spawn
 from megaflow.infra.sandboxes.shell import ShellSandbox, require_root
 from megaflow.infra.sandboxes.supervisor import Streams
@@ -39,6 +40,7 @@ ONLY_ROOT = "root is the only user of local sandboxes here: give this user a ran
 APT_SETTINGS = "/etc/apt/apt.conf.d/00megaflow"
 NOT_PUSHED = ("/etc/hosts", "/etc/resolv.conf", APT_SETTINGS)
 
+_LOG_FOLDERS = {"/logs/agent": 0o777, "/logs/artifacts": 0o777, "/logs/verifier": None}
 _SUDOERS = "type -P sudo >&9 && cat /etc/sudoers /etc/sudoers.d/* 2>&9"
 _NO_SETUID = "and no program can raise its privileges in a local sandbox: use --sandbox docker"
 
@@ -77,6 +79,28 @@ class LocalSandbox(TaskSandbox):
             os.close(root)
         await super()._release()
 
+    async def _make_folders(self) -> None:
+        if not await self._is_done_outside(uploads.make_folders, [{**_LOG_FOLDERS, self.workdir: None}]):
+            await super()._make_folders()
+
+    async def _empty(self, folder: str) -> None:
+        if not await self._is_done_outside(uploads.empty, [folder.rstrip("/")]):
+            await super()._empty(folder)
+
+    async def _unpack(self, tar: Content, folder: str) -> None:
+        if not await self._is_done_outside(uploads.put, [folder, False], tar):
+            await super()._unpack(tar, folder)
+
+    async def _is_done_outside(
+        self, operation: Callable[..., None], arguments: Sequence[Any], tar: Content = b""
+    ) -> bool:
+        """That is quicker. If it fails, trying from inside shows whose fault that is."""
+        self._supervisor.raise_failure()
+        with suppress(OSError, RecursionError, tarfile.TarError):
+            await self._from_outside(operation, arguments, tar)
+            return True
+        return False
+
     def _machine(self) -> str:
         return platform.machine()
 
@@ -98,9 +122,11 @@ class LocalSandbox(TaskSandbox):
         async with self._context.operations:
             with ExitStack() as stack:
                 file = stack.enter_context(tempfile.TemporaryFile())
-                if given:
+                if len(given) > CHUNK_BYTES:
                     await asyncio.to_thread(file.writelines, chunks(given))
-                    file.seek(0)
+                else:
+                    file.writelines(chunks(given))
+                file.seek(0)
                 upper = stack.enter_context(opened(self._upper)) if self._upper else None
                 if (root := self._root) is None:
                     raise SandboxLost("the sandbox was closed")
@@ -185,7 +211,7 @@ class OverlaySandbox(LocalSandbox, ImageSandbox):
 
     async def _unpack_from_outside(self, tar: Content, folder: str) -> None:
         try:
-            await self._from_outside(operations.put, [folder], tar)
+            await self._from_outside(uploads.put, [folder, True], tar)
         except ConnectionError as error:
             raise SandboxLost(str(error)) from error
         except OSError as error:

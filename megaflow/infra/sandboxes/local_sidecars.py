@@ -14,14 +14,14 @@ from typing import Any
 
 from megaflow.infra.images.local import StoredImage
 from megaflow.infra.namespace.chroot import furnish, read_texts
-from megaflow.infra.namespace.client import Descriptor
+from megaflow.infra.namespace.client import Descriptor, opened
 from megaflow.infra.namespace.launch import Launch
 from megaflow.infra.sandboxes import ImageUnavailable, Mounts, SandboxLost
 from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
 from megaflow.infra.sandboxes.bubblewrap import Bubblewrap, Confined
 from megaflow.infra.sandboxes.cgroups import Cgroup
 from megaflow.infra.sandboxes.image_sandbox import variables_of
-from megaflow.infra.sandboxes.overlays import Overlays, opened
+from megaflow.infra.sandboxes.overlays import Overlays
 from megaflow.infra.sandboxes.pipes import Pipes, start_in
 from megaflow.infra.sandboxes.sidecar_health import failed_check, not_ready, poll_pause
 from megaflow.infra.sandboxes.slirp import NS_GET_USERNS

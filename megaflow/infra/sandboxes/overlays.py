@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from megaflow.infra.namespace.client import Descriptor, UserNamespace
+from megaflow.infra.namespace.client import UserNamespace, opened
 from megaflow.infra.namespace.launch import Launch, Overlay
 from megaflow.infra.sandboxes.bubblewrap import MOUNT_POINTS, file_of
 from megaflow.infra.sandboxes.pipes import start_in
@@ -99,12 +99,3 @@ class Overlays:
             wanted = Launch(["/bin/sh", "-c", ":"], overlay=overlay)
             status = await asyncio.to_thread(start_in(self._namespace, wanted, [output.fileno()] * 3).wait, 60)
             return os.pread(output.fileno(), 300, 0).decode().removeprefix("bwrap: ").strip() if status else None
-
-
-@contextmanager
-def opened(path: Path | str, flags: int = os.O_PATH) -> Iterator[Descriptor]:
-    descriptor = os.open(path, flags)
-    try:
-        yield Descriptor(descriptor)
-    finally:
-        os.close(descriptor)

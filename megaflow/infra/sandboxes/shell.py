@@ -203,9 +203,12 @@ class ShellSandbox:
         require_root(user)
 
     async def _furnish(self, tar: Content | None) -> None:
-        await self._do(f"{self.workdir} cannot be made", _FURNISH, self.workdir)
+        await self._make_folders()
         if tar:
             await self._unpack(tar, self.workdir)
+
+    async def _make_folders(self) -> None:
+        await self._do(f"{self.workdir} cannot be made", _FURNISH, self.workdir)
 
     async def _home(self) -> str:
         """That of the held-open shell's user."""

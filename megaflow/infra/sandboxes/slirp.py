@@ -1,4 +1,4 @@
-"""A local sandbox's way to the network: slirp4netns carries its packets, once the firewall is in place."""
+"""A local sandbox's way to the network: slirp4netns carries the packets that its firewall lets out."""
 
 import asyncio
 import fcntl
@@ -44,17 +44,19 @@ class Slirp:
         self._loop = asyncio.get_running_loop()
 
     async def connect(self, pid: int, firewall: Firewall, when_ended: Callable[[], None]) -> None:
-        """Give the network to the namespace of this process, in which no task's code may have run yet."""
+        """Give the network to the namespace of this process, in which no task's code may run until this returns."""
         try:
             with ExitStack() as stack:
                 network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
                 stack.callback(os.close, network)
                 owner = fcntl.ioctl(network, NS_GET_USERNS)
                 stack.callback(os.close, owner)
+                process = self._start(network, owner)
                 if not firewall.is_off:
                     await asyncio.to_thread(_load, firewall.rules(_RESOLVER, []), network, owner)
-                await self._start(network, owner)
+                await self._until_ready(process)
         except (OSError, subprocess.SubprocessError) as error:
+            await self.close()  # A build goes on without the network, and must not have one with no firewall.
             raise SandboxLost(str(error) or "slirp4netns did not answer in time") from error
         self._loop.add_reader(self._line, self._notice_end, when_ended)
 
@@ -63,14 +65,15 @@ class Slirp:
         when_ended()
 
     async def close(self) -> None:
-        self._loop.remove_reader(self._line)
+        if self._line.fileno() >= 0:
+            self._loop.remove_reader(self._line)
         self._line.close()
         self._far_end.close()
         if self._process and self._process.returncode is None:
             self._process.kill()
             await asyncio.to_thread(self._process.communicate)
 
-    async def _start(self, network: int, owner: int) -> None:
+    def _start(self, network: int, owner: int) -> subprocess.Popen[bytes]:
         line, ready = self._far_end.fileno(), self._far_end.dup()  # It closes the one that it says `ready` on.
         command = [
             *(find_program("slirp4netns") or "slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback"),
@@ -79,7 +82,7 @@ class Slirp:
             *(f"--userns-path=/proc/self/fd/{owner}", f"/proc/self/fd/{network}", "eth0"),
         ]
         with self._far_end, ready:
-            self._process = process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -88,6 +91,9 @@ class Slirp:
                 start_new_session=True,
                 env={},
             )
+        return self._process
+
+    async def _until_ready(self, process: subprocess.Popen[bytes]) -> None:
         async with stopwatch.timeout(_START_SECONDS):
             if not await self._loop.sock_recv(self._line, 1):
                 raise OSError(_first_line((await asyncio.to_thread(process.communicate))[1], "slirp4netns"))

@@ -8,7 +8,7 @@ from functools import partial
 
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.infra.images.local import LocalImages
-from megaflow.infra.images.store.host import opened
+from megaflow.infra.namespace.client import opened
 from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.schemas.image_settings import ImageSettings
 from tests.infra.sandboxes.registry import sha256

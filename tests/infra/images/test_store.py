@@ -11,7 +11,7 @@ import pytest
 
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.infra.images.store import catalog
-from megaflow.infra.images.store.host import opened
+from megaflow.infra.namespace.client import opened
 from megaflow.infra.sandboxes import ImageUnavailable
 from megaflow.schemas.errors import Outage
 from tests.infra.images.rig import layer, lease, member, object_bytes, use

@@ -194,6 +194,7 @@ async def test_removing_every_file_is_a_wreck(open_sandbox):
     await sandbox.run("rm -rf /bin /lib /lib64 /usr/bin /dev /etc 2>&-", 60)
     with pytest.raises(SandboxWrecked):
         await sandbox.upload(tar_of({"test.sh": "x" * 2**18}), "/tests")
+        await sandbox.run_apart("echo", 60, {})
     with pytest.raises(SandboxWrecked):
         await sandbox.run("echo", 60)
 

@@ -6,6 +6,7 @@ import shlex
 import signal
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -160,6 +161,15 @@ async def test_a_machine_on_which_slirp4netns_fails_gives_no_network_and_says_wh
         sandbox = await runtime.open(Environment(network=True), None)
         await say(sandbox, "! grep eth0 /proc/net/dev")
     assert sandbox.network_limit.endswith("slirp4netns failed: no tun device")
+
+
+async def test_a_firewall_that_does_not_load_leaves_no_network(runtime, open_sandbox):
+    if await runtime.why_no_network():
+        pytest.skip("NOT TESTED: local sandboxes get no network here")
+    sandbox = await open_sandbox()
+    with pytest.raises(SandboxLost, match="nft failed"):
+        await sandbox.connect(SimpleNamespace(is_off=False, rules=lambda *_: time.sleep(0.3) or "no rules"))
+    await say(sandbox, "! grep eth0 /proc/net/dev")
 
 
 async def test_killing_bubblewrap_is_a_loss_and_ctrl_c_does_not_reach_it(open_sandbox):

@@ -5,8 +5,8 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -22,7 +22,7 @@ from megaflow.infra.images.store.manifest import BadLayer, short_name
 from megaflow.infra.images.store.record import Record, file_name
 from megaflow.infra.images.store.stubs import follows_stubs
 from megaflow.infra.images.store.sweep import remove_work, sweep
-from megaflow.infra.namespace.client import Descriptor, UserNamespace
+from megaflow.infra.namespace.client import Descriptor, UserNamespace, opened
 from megaflow.schemas.rollouts import digest
 
 log = structlog.get_logger()
@@ -236,15 +236,6 @@ class HostStore:
     def _has_stray_layers(self) -> bool:
         """A process was killed before its sweep had ended."""
         return bool({path.name for path in (self.files / layout.USES).glob("*")} - self._wanted_layers())
-
-
-@contextmanager
-def opened(folder: Path) -> Iterator[Descriptor]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield Descriptor(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @asynccontextmanager
