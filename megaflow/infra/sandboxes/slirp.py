@@ -51,6 +51,7 @@ class Slirp:
                 stack.callback(os.close, network)
                 owner = fcntl.ioctl(network, NS_GET_USERNS)
                 stack.callback(os.close, owner)
+                await _until_loopback_is_up(pid)
                 process = self._start(network, owner)
                 if not firewall.is_off:
                     await asyncio.to_thread(_load, firewall.rules(_RESOLVER, []), network, owner)
@@ -97,6 +98,13 @@ class Slirp:
         async with stopwatch.timeout(_START_SECONDS):
             if not await self._loop.sock_recv(self._line, 1):
                 raise OSError(_first_line((await asyncio.to_thread(process.communicate))[1], "slirp4netns"))
+
+
+async def _until_loopback_is_up(pid: int) -> None:
+    """Bubblewrap fails if slirp4netns has brought it up first."""
+    async with stopwatch.timeout(_START_SECONDS):
+        while "127.0.0.0/8" not in Path(f"/proc/{pid}/net/fib_trie").read_text():
+            await asyncio.sleep(0.001)
 
 
 def _load(rules: str, network: int, owner: int) -> None:
