@@ -1,6 +1,8 @@
 """Commands as different users of one container, and what an agent that is not root cannot reach."""
 
 import asyncio
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -137,3 +139,12 @@ async def test_a_verifier_of_any_user_is_hidden_and_needs_no_tar(open_as, agent,
     )
     test = f"echo >/tmp/go; [[ ! $(</tmp/seen) && $USER == {judge} ]] && echo 1 >/logs/verifier/reward.txt\n"
     assert await reward_of(sandbox, test, judge) == 1
+
+
+async def test_a_user_can_reach_a_mount_in_a_folder_that_the_image_lacks(open_sandbox):
+    with tempfile.TemporaryDirectory() as name:
+        Path(name).chmod(0o755)
+        Path(name, "file").touch()
+        sandbox = await open_sandbox({"/opt/new/shown": Path(name)}, user="nobody")
+
+        assert await say(sandbox, "ls /opt/new/shown") == "file\n"
