@@ -64,3 +64,22 @@ def test_a_regrade_says_that_an_image_has_changed(megaflow, docker_engine, tmp_p
 
     assert same.returncode == 0 and "image" not in same.out
     assert "the image has changed for 1 of the tasks: built" in megaflow("regrade", "first").out
+
+
+def test_a_planted_hook_earns_nothing_unless_it_is_the_task_or_grading_is_official(megaflow, model, tmp_path):
+    plant = "site=$(python3 -m site --user-site); mkdir -p $site; echo 'print(42)' > $site/usercustomize.py"
+    test = '[ "$(python3 /app/answer.py)" = 42 ] && r=1 || r=0; echo $r > /logs/verifier/reward.txt'
+    write_task(tmp_path / "tasks/cheated", test=test, solution="echo 'print(42)' > /app/answer.py")
+    write_task(tmp_path / "tasks/asked", test=test, solution=f"{plant}; touch /app/answer.py")
+    megaflow.use_model(model)
+    model.script = commands(f"{plant}; touch /app/answer.py")
+
+    hardened = megaflow("run", "tasks", "--name", "run", "--json", checkpoints="false")
+    official = megaflow("run", "tasks", "--grading", "official", "--json")
+    mixed = megaflow("run", "tasks", "--name", "run", "--grading", "official")
+    (cheated,) = (line["rollout_id"] for line in hardened.lines if line["task"] == "cheated")
+
+    assert outcomes(hardened) == {"cheated": (0, "finished"), "asked": (1, "finished")}
+    assert outcomes(official) == {"cheated": (1, "finished"), "asked": (1, "finished")}
+    assert "start-up files were undone: /root/.local/" in megaflow("show", cheated).out
+    assert "grading was 'hardened' and is now 'official'" in mixed.err
