@@ -144,7 +144,7 @@ def test_shell_is_a_real_terminal(parent):
         termios.tcsetwinsize(ours, (40, 120))
         shell.send_signal(signal.SIGWINCH)
         type_and_see(b"until [[ $(stty size) == 40* ]]; do sleep 0.05; done; stty size\r", rb"40 120")
-        type_and_see(b"sh -c 'echo $((6 * 7)); exec sleep 999'\r", rb"42\r\n")
+        type_and_see(b"tail -f notes\r", rb"one\r\ntwo")
         type_and_see(b"\x03", rb"\[step 2\]")
         os.write(ours, b"exit\r")
         assert shell.wait(60) == 130
