@@ -45,6 +45,6 @@ class ImageSettings(Section):
     build_memory_mb: int = Field(default=4096, ge=128)
     """What one build of a Dockerfile for `local` sandboxes may use."""
     build_repository: str | None = Field(default=None, max_length=200, pattern=rf"^{_HOST}(/[a-z0-9][a-z0-9._-]*)+$")
-    """Where hosts share what they build from Dockerfiles, such as registry.example.com/team/builds."""
+    """Where Docker hosts share what they build from Dockerfiles, such as registry.example.com/team/builds."""
     registries: dict[Annotated[str, Field(pattern=rf"^{_HOST}$")], RegistrySettings] = {}
     """Logins by registry host. They win over Docker's own."""

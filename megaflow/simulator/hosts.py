@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from megaflow.consumers.environment.host import CROWDED_SECONDS
+from megaflow.domain.scheduling.image_locality import family_of
 from megaflow.schemas import events as e
 from megaflow.schemas.fleet_settings import HostSettings
 from megaflow.schemas.rollouts import Cause
@@ -100,7 +101,14 @@ class SimulatedHost:
 
     def _pull_next(self) -> None:
         if self._unpulled and len(self._awaited) - len(self._unpulled) < self.context.pulls:
-            self._link.use(self.context.inputs.image_mb, partial(self._hold, self._unpulled.popleft()))
+            image = self._unpulled.popleft()
+            self._link.use(self._download_mb(image), partial(self._hold, image))
+
+    def _download_mb(self, image: str) -> float:
+        inputs = self.context.inputs
+        if inputs.next_image_mb is not None and family_of(image) in map(family_of, self._images):
+            return inputs.next_image_mb
+        return inputs.image_mb
 
     def _hold(self, image: str) -> None:
         if self._is_gone:

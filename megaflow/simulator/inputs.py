@@ -28,6 +28,10 @@ class Inputs(Section):
     rollouts_per_image: Count = 16
     image_mb: float = Field(default=3300, ge=0, le=10**5)
     """What a host has to download of each image."""
+    next_image_mb: float | None = Field(default=None, ge=0, le=10**5)
+    """What it has to download in place of that, if it holds another image of the same project."""
+    projects: Count = 1
+    """How many the images are of. Each has an equal part of the run."""
     open_seconds: Delay = 15
     """From holding the image to a ready sandbox."""
 

@@ -33,9 +33,10 @@ def draw(inputs: Inputs, rollouts: int) -> list[Profile]:
         seconds = 60 * inputs.rollout_minutes * _factor(random, inputs.rollout_spread)
         waits, bursts = _split(random, seconds * (1 - busy)), _split(random, seconds * inputs.used_cpus)
         resting_mb = mean_resting_mb * _factor(random, inputs.memory_spread)
-        image = f"task-{number // inputs.rollouts_per_image}"
+        image = number // inputs.rollouts_per_image
+        name = f"project-{image * inputs.rollouts_per_image * inputs.projects // rollouts}-task-{image}"
         profiles.append(
-            Profile(image, list(map(SimulatedStep, waits, bursts)), resting_mb, resting_mb * inputs.burst_memory)
+            Profile(name, list(map(SimulatedStep, waits, bursts)), resting_mb, resting_mb * inputs.burst_memory)
         )
     return profiles
 

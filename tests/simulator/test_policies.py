@@ -91,6 +91,13 @@ async def test_samples_share_one_pull_and_other_images_share_the_link():
     assert (samples.startup_minutes, distinct.startup_minutes) == approx((1, 8), abs=0.2)
 
 
+async def test_a_host_downloads_less_of_the_next_image_of_a_project():
+    inputs = ALIKE | {"image_mb": 750, "next_image_mb": 0, "rollouts_per_image": 1}
+    settings = Settings(images={"concurrent_pulls": 1})
+    one, each = [await compare(8, settings, **inputs, projects=count).megaflow() for count in (1, 8)]
+    assert (one.startup_minutes, each.startup_minutes) == approx((1, 4.5), abs=0.2)
+
+
 async def test_images_of_waiting_requests_are_fetched_ahead():
     outcome = await compare(10, Settings(concurrency=1), **ALIKE | {"image_mb": 7500}, rollouts_per_image=1).megaflow()
     assert outcome.instances == 1
