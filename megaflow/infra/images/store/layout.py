@@ -1,5 +1,6 @@
 """Where things are in the part of a host's store that belongs to the user namespace. All paths are relative to it."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,10 +59,13 @@ def draft_for(owner: str) -> str:
 
 @contextmanager
 def working_in(store: int) -> Iterator[None]:
+    """The collector pauses meanwhile: with a manifest's many small objects, it would run often and free nothing."""
     os.fchdir(store)
+    gc.disable()
     try:
         for folder in (OBJECTS, TREES, MANIFESTS, USES, CHARGES, WEIGHTS, SIZES, SPLICES, DRAFTS, EMPTY):
             Path(folder).mkdir(exist_ok=True)
         yield
     finally:
+        gc.enable()
         os.chdir("/")

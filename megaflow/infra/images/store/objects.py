@@ -22,9 +22,9 @@ class Lacking(NamedTuple):
 
 def begin(store: int, layer: str, data: bytes) -> Lacking:
     """Claim the objects of the layer with this manifest. No sweep may run meanwhile."""
-    manifest, lacking = Manifest.load(data), Lacking({}, {})
-    names = {short_name(content): content for content in manifest.contents}
     with working_in(store):
+        manifest, lacking = Manifest.load(data), Lacking({}, {})
+        names = {short_name(content): content for content in manifest.contents}
         sweep.remove_drafts(layer)
         for folder, written in ((layout.USES, "\n".join(names).encode()), (layout.MANIFESTS, data)):
             (draft := Path(layout.draft_for(layer))).write_bytes(written)

@@ -14,7 +14,9 @@ from megaflow.infra.images.store.manifest import BadLayer, Entry, Manifest, shor
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _INSTALLED = re.compile(
     r"(usr/(local/)?)?(s?bin|lib\w*|share|include)/|(opt|root)/\w*(conda|forge)\w*/|.*/(site|dist)-packages/"
+    r"|(.*/)?\.git/objects/"
 )
+"""Files that programs replace, and do not change or copy over each other."""
 
 
 def add(store: int, layer: str, has_stubs: bool, has_owners: bool) -> None:
@@ -54,7 +56,9 @@ class _Tree:
         for entry in self._manifest.entries:
             self._add(entry)
         for entry in self._manifest.entries:
-            if entry.path in self._folders:
+            if entry.kind == m.FOLDER and entry[2:5] == (0o755, 0, 0) and not entry.xattrs:  # As it was made.
+                os.utime(entry.path, ns=(entry.mtime, entry.mtime), dir_fd=self._root)
+            elif entry.path in self._folders:
                 self._finish(os.open(entry.path, os.O_RDONLY, dir_fd=self._root), entry)
         return self._size + len(self._manifest.entries) * layout.INODE_BYTES + len(self._folders) * layout.BLOCK_BYTES
 
