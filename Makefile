@@ -54,6 +54,7 @@ bench: $(INSTALLED) test-programs
 	$(BIN)/python -m benchmarks.first_action
 	$(BIN)/python -m benchmarks.first_call
 	$(BIN)/python -m benchmarks.sandboxes
+	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.scale.growth
