@@ -119,7 +119,7 @@ class Bubblewrap:
         return [
             *("--die-with-parent", "--new-session", "--hostname", "sandbox", "--proc", "/proc"),
             *("--dev", "/dev", *self._size(shared_mb), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"),
-            *(word for target in mounts for word in ("--dir", target)),  # Or only root could enter its new parents.
+            *(word for target in mounts for word in ("--dir", str(Path(target).parent))),  # Or it is for root alone.
             *(word for target, source in mounts.items() for word in ("--ro-bind", str(source), target)),
         ]
 
