@@ -35,10 +35,10 @@ CHANGES = [
     {"rollouts_per_image": 1, "instance_mbps": 1000},
 ]
 MEASURED_IMAGES = {
-    "docker": {"image_mb": 261, "next_image_mb": 17.3},
-    "local": {"image_mb": 245, "next_image_mb": 4.2},
+    "docker": {"image_mb": 261, "next_image_mb": 17.3, "open_seconds": 0.3},
+    "local": {"image_mb": 245, "next_image_mb": 4.2, "open_seconds": 0.02},
 }
-"""From `benchmarks.images`."""
+"""From `benchmarks.images` and `benchmarks.first_action`."""
 
 
 async def print_row(label, inputs, settings=None, policy=PolicyComparison.megaflow):
@@ -69,7 +69,7 @@ async def main():
     for change in CHANGES:
         await print_row(", ".join(f"`{name} = {value}`" for name, value in change.items()), Inputs(**change))
     for kind, sizes in MEASURED_IMAGES.items():
-        label = f"`{kind}` | {sizes['image_mb']}, {sizes['next_image_mb']}"
+        label = f"`{kind}` | {', '.join(map(str, sizes.values()))}"
         await print_row(label, Inputs(rollouts_per_image=1, projects=6, **sizes))
     for rate in (0.05, 0.2, 0.5):
         await print_row(f"spot, {rate}", Inputs(interruptions_per_hour=rate), policy=PolicyComparison.spot)

@@ -82,6 +82,7 @@ def row(tmp_path_factory, docker_engine, registry):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "DOCKER_HOST": docker_engine.host,
         "MEGAFLOW_HOME": str(folder / "home"),
+        "MEGAFLOW_IMAGES__STORE": str(folder / "image-store"),
         "MEGAFLOW_IMAGE_REPOSITORY": f"{registry}/tasks",
     }
     with ScriptedModel(commands(*BUILD)) as model:
