@@ -1,6 +1,7 @@
 """Who a user's name stands for in an image, by Docker's rules, and the commands by which root becomes that user."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Accounts:
         return not granted.isdisjoint(["ALL", account.name, *groups])
 
 
+@lru_cache(32)
 def _rows(text: str, width: int, numbers: tuple[int, ...]) -> list[list[str]]:
     rows = (line.strip().split(":") for line in text.splitlines())
     return [row for row in rows if len(row) >= width and all(_is_id(row[column]) for column in numbers)]
