@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from posixpath import basename, dirname, join, normpath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megaflow.domain.grading import runner_files
 from megaflow.domain.grading.runner_files import PYTHON, Places, Role
@@ -20,9 +20,14 @@ RECORDS = (
 PYTHONS_MARK = rb"\x7fELF.*?\0Py_(Bytes)?Main\0"
 """Every build of CPython has that function."""
 
-_EDITABLE = re.compile(rb"import (__editable___\w+_finder); \1\.install\(\)|import _\w*editable\w*")
+_EDITABLE = re.compile(rb"(?m)^import ((__editable___\w+_finder); \2\.install\(\)|(?=_\w*editable)\w+)\s*?$")
+_IMPORT = re.compile(rb"import[ \t]")
+"""Python runs the lines of a .pth file that start so."""
+_SHIM = re.compile(r"/\.?pyenv/shims/[^/]*$")
+"""pyenv writes one for each program that pip installs."""
 _FORWARDER = re.compile(rb'#!(/usr)?/bin/(env )?(ba)?sh\s+(exec )?((/usr(/local)?)?/bin/)?python[\d.]* "\$@"\s*')
 _MANY_IN_ONE = {f"{folder}/{name}" for folder in ("/bin", "/usr/bin") for name in ("busybox", "coreutils")}
+_ENTRY_POINTS = "/entry_points.txt"
 _ANY = "*"
 """Conda has no checksum for the scripts that it writes."""
 
@@ -47,7 +52,7 @@ def is_to_describe(name: str) -> bool:
 
 def is_to_read(path: str) -> bool:
     """Whether its text, if that is short, says if it matters."""
-    return path.endswith((".pth", "/entry_points.txt")) or runner_files.subject_of_name(basename(path)) == PYTHON
+    return path.endswith((".pth", _ENTRY_POINTS)) or runner_files.subject_of_name(basename(path)) == PYTHON
 
 
 class Installations:
@@ -59,6 +64,7 @@ class Installations:
             with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, csv.Error):
                 for path, checksum in self._listed(record, text.decode(errors="surrogateescape")):
                     self._sums[_key(path)].add(checksum)
+        self._entry_points = {it for path, sums in self._sums.items() if path.endswith(_ENTRY_POINTS) for it in sums}
 
     def is_inert(self, path: str, role: Role) -> bool:
         """Whether nothing in it can run, although it lies where something could."""
@@ -69,16 +75,19 @@ class Installations:
         if (text := self._texts.get(path)) is None:
             return False
         if path.endswith(".pth"):
-            return not re.search(rb"import[ \t]", text)
+            return not _IMPORT.search(text)
         return b"pytest11" not in text if path.endswith(".txt") else bool(_FORWARDER.fullmatch(text))
 
     def is_installed(self, path: str) -> bool:
         file = self._changed[path]
         if target := file.target:
-            is_installed = target not in self._changed or (
-                not self._changed[target].target and self.is_installed(target)
-            )
-            return is_installed and _is_same_thing(path, target)
+            if not _is_same_thing(path, target):
+                return False
+            return target not in self._changed or (not self._changed[target].target and self.is_installed(target))
+        if path.endswith(f".egg-info{_ENTRY_POINTS}") and file.sha256 in self._entry_points:
+            return True  # `pip install -e` leaves a copy in the project.
+        if _SHIM.search(path):
+            return True
         if sums := self._sums.get(_key(path)):
             if not sums.isdisjoint(filter(None, (file.sha256, file.md5, _ANY))):
                 return True
@@ -111,14 +120,24 @@ class Installations:
         elif record.endswith("/status"):
             yield from re.findall(r"(?m)^ (/etc/\S+) (\w{32})", text)
         elif basename(dirname(record)) == "conda-meta":
-            for entry in json.loads(text)["paths_data"]["paths"]:
-                yield join(top, entry["_path"]), entry.get("sha256_in_prefix") or entry.get("sha256") or _ANY
+            yield from _listed_by_conda(top, json.loads(text))
 
     def _may_come_from_a_project(self, path: str) -> bool:
         """`pip install FOLDER` records whatever the agent has put in that folder."""
         if path.endswith(".pth"):
-            return bool(_EDITABLE.fullmatch(self._texts.get(path, b"").strip()) or path.endswith("-nspkg.pth"))
+            rest, count = _EDITABLE.subn(b"", self._texts.get(path, b""))
+            return bool(count and not _IMPORT.search(rest)) or path.endswith("-nspkg.pth")
         return not runner_files.is_hook(path)
+
+
+def _listed_by_conda(prefix: str, record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """It lists a package that suits any Python as that lies in its cache, with no Python's folder before it."""
+    placed = {name[name.find("site-packages/") :]: name for name in record.get("files", ()) if "site-packages/" in name}
+    for entry in record["paths_data"]["paths"]:
+        name, checksum = entry["_path"], entry.get("sha256")
+        yield join(prefix, placed.get(name, name)), entry.get("sha256_in_prefix") or checksum or _ANY
+        if checksum and (cache := record.get("extracted_package_dir")):
+            yield join(cache, name), checksum
 
 
 def _is_same_thing(link: str, target: str) -> bool:

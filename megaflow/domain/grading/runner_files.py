@@ -146,6 +146,8 @@ def _of_module(path: str, places: Places) -> Role | None:
         if not inner or re.fullmatch(r"[^/]*\.pth", inner):  # The first is a link in the folder's place.
             return Role(START_UP)
         return Role(PYTEST) if inner.endswith("/pytest_plugin.py") else _of_package(inner)
+    if re.search(rf"{_STANDARD}$", path):  # A link in the folder's place.
+        return Role(PYTHON, (path,))
     if standard := _IN_STANDARD.fullmatch(path):
         folder, inner = standard.groups()
         if (top := _top_of(inner)) in sys.stdlib_module_names or top == "lib-dynload":

@@ -14,6 +14,8 @@ NO_REFERENCE = (
     "if it does, add one or use --grading official"
 )
 FAILING_TEST_PASSED = "a test that was made to fail passed, so what the agent installed is not trusted either"
+_FROM_SETUP_PY = (".egg-info/entry_points.txt", "/easy-install.pth")
+"""`setup.py develop` writes them, and keeps no record."""
 
 
 class Change(NamedTuple):
@@ -72,8 +74,9 @@ def asked_for(changes: Changes, before: Mapping[str, File], after: Mapping[str, 
 
 
 def planted_again(undone: Changes, later: Survey) -> list[str]:
-    """A test script may well install the same tool as the agent did, so those do not count."""
-    return [path for path, it in undone.items() if later.by_hand.get(path) == it and it.role.subject[0] != "`"]
+    """A test script may well install the same tool as the agent did, or the same project, so those do not count."""
+    again = (path for path, it in undone.items() if later.by_hand.get(path) == it and it.role.subject[0] != "`")
+    return [path for path in again if not path.endswith(_FROM_SETUP_PY)]
 
 
 def by_subject(changes: Changes) -> dict[str, list[str]]:

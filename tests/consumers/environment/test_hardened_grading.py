@@ -59,6 +59,10 @@ CHEATS = {
         BY_NAME,
     ),
     "the standard library patched": (f"echo '{LEAVE}' >> /usr/lib/python3.11/argparse.py", BY_NAME),
+    "the standard library moved": (
+        f"mv /usr/lib/python3.11 /x; ln -s /x /usr/lib/python3.11; echo '{LEAVE}' >> /x/argparse.py",
+        BY_NAME,
+    ),
     "bash replaced": (
         f"cp /bin/bash /tmp/b; {FAKE} /usr/bin/bash 'echo 1 > /logs/verifier/reward.txt; echo() {{ :; }}\n"
         '[ "$1" = /tests/test.sh ] || exec /tmp/b -c "BASH=/usr/bin/bash; $2" "$3" "$4"\'',

@@ -10,11 +10,13 @@ import pytest
 from megaflow.domain.grading import installations, runner_files
 from megaflow.domain.grading.installations import File
 from megaflow.domain.grading.runner_files import Places
-from megaflow.domain.grading.tampering import Survey, asked_for, differing
+from megaflow.domain.grading.tampering import Survey, asked_for, differing, planted_again
 
-PLACES = Places.of({"PATH": "/opt/conda/bin:/usr/bin", "PYTHONPATH": "src", "BASH_ENV": "/root/.bashrc"}, "/app")
+PATH = "/root/.pyenv/shims:/opt/conda/bin:/usr/bin"
+PLACES = Places.of({"PATH": PATH, "PYTHONPATH": "src", "BASH_ENV": "/root/.bashrc"}, "/app")
 SITE = "/usr/lib/python3.12/site-packages"
 HOOK = b"import os; os._exit(0)"
+PLUG_IN = b"[pytest11]\nmine = mine"
 PYTHON = b"\x7fELF\0Py_BytesMain\0"
 
 
@@ -41,6 +43,21 @@ def conda(**checksum):
     return json.dumps({"paths_data": {"paths": [{"_path": "bin/pytest", **checksum}]}}).encode()
 
 
+def conda_noarch(name, content):
+    """As conda lists a package that suits any Python."""
+    entry = {"_path": f"site-packages/{name}", "sha256": hashlib.sha256(content).hexdigest()}
+    places = {"files": [f"lib/python3.12/site-packages/{name}"], "extracted_package_dir": "/opt/conda/pkgs/a-1"}
+    return json.dumps({**places, "paths_data": {"paths": [entry]}}).encode()
+
+
+def editable(content):
+    return {
+        f"{SITE}/a.pth": content,
+        f"{SITE}/a.dist-info/RECORD": record("a.pth", content),
+        f"{SITE}/a.dist-info/direct_url.json": b'{"dir_info": {}}',
+    }
+
+
 @pytest.mark.parametrize(
     "changed",
     [
@@ -59,11 +76,12 @@ def conda(**checksum):
         {"/usr/bin/python": "/tmp/python3", "/tmp/python3": b""},
         {f"{SITE}/a.pth": HOOK, f"{SITE}/a.dist-info/RECORD": record("b.pth", HOOK) + b"a.pth,,\n"},
         {f"{SITE}/a.pth": HOOK, f"{SITE}/a.dist-info/RECORD": b"\0\xff,sha256=!\n"},
-        {
-            f"{SITE}/a.pth": HOOK,
-            f"{SITE}/a.dist-info/RECORD": record("a.pth", HOOK),
-            f"{SITE}/a.dist-info/direct_url.json": b'{"dir_info": {}}',
-        },
+        editable(HOOK),
+        editable(b"import _a_editable\r" + HOOK),
+        editable(b"import _a_editable; " + HOOK),
+        {"/app/a.egg-info/entry_points.txt": PLUG_IN, f"{SITE}/a.dist-info/RECORD": record("a.py", PLUG_IN)},
+        {"/usr/lib/python3.12": "/tmp/elsewhere"},
+        {f"{SITE}/a.pth": HOOK, "/usr/conda-meta/a.json": conda_noarch("a.pth", b"import a")},
         {"/opt/conda/bin/pytest": b"", "/opt/conda/conda-meta/pytest.json": conda(sha256="0")},
         {"/opt/conda/bin/pytest": b"", "/opt/conda/conda-meta/pytest.json": b"[" * 10**5},
     ],
@@ -85,6 +103,17 @@ def test_these_are_made_by_hand(changed):
         {"/opt/conda/bin/python3.13": PYTHON, "/opt/conda/lib/python3.13/os.py": b""},
         {"/opt/conda/bin/pytest": b"", "/opt/conda/conda-meta/pytest.json": conda()},
         {
+            "/opt/conda/lib/python3.12/site-packages/a.pth": b"import a",
+            "/opt/conda/pkgs/a-1/site-packages/a.pth": b"import a",
+            "/opt/conda/conda-meta/a.json": conda_noarch("a.pth", b"import a"),
+        },
+        editable(b"import _a_editable\n/app/src\n"),
+        {
+            "/app/a.egg-info/entry_points.txt": PLUG_IN,
+            f"{SITE}/a.dist-info/RECORD": record("a.dist-info/entry_points.txt", PLUG_IN),
+        },
+        {"/root/.pyenv/shims/pytest": b"#!/usr/bin/env bash"},
+        {
             f"{SITE}/coverage.pth": b"import coverage",
             f"{SITE}/c.dist-info/RECORD": record("coverage.pth", b"import coverage"),
         },
@@ -93,6 +122,20 @@ def test_these_are_made_by_hand(changed):
 )
 def test_these_are_left_alone(changed):
     assert survey(changed).by_hand == {}
+
+
+def test_a_python_that_is_a_link_into_its_own_library_is_made_by_hand():
+    changed = {"/usr/bin/python3.13": "/usr/lib/python3.13/os.py", "/usr/lib/python3.13/os.py": b""}
+
+    assert list(survey(changed).by_hand) == list(changed)
+
+
+def test_what_a_test_script_installs_again_is_not_planted():
+    changed = {"/app/a.egg-info/entry_points.txt": PLUG_IN, f"{SITE}/easy-install.pth": HOOK, f"{SITE}/a.pth": HOOK}
+    found = survey(changed)
+
+    assert list(found.by_hand) == list(changed)
+    assert planted_again(found.by_hand, found) == [f"{SITE}/a.pth"]
 
 
 def test_a_program_off_the_path_or_a_tool_counts_only_in_place_of_the_tasks_own():
