@@ -54,9 +54,9 @@ SETTINGS: dict[str, Any] = {
     "concurrency": Annotated[int | None, Option(metavar="N", help="The most rollouts at once in a queue. Default: 8.")],
     "sandbox": Annotated[
         str | None,
-        Option(metavar="KIND", help="docker, local, or a plug-in's. Default: docker, when an engine answers."),
+        Option(metavar="KIND", help="docker, local, or a plug-in's. Default: the fastest that suits the task."),
     ],
-    "default_image": Annotated[str | None, Option(metavar="IMAGE", help="The Docker image for tasks that name none.")],
+    "default_image": Annotated[str | None, Option(metavar="IMAGE", help="The image for tasks that name none.")],
     "checkpoints": Annotated[
         bool | None,
         Option("--checkpoints/--no-checkpoints", help="Store what each step changed, to restore it. Default: on."),
