@@ -4,6 +4,8 @@ A layer is a tar file in overlayfs's terms: a removed path is a character device
 gone is marked as opaque. Paths here are absolute, and the path of a folder with a slash added stands for that mark.
 """
 
+import errno
+import json
 import os
 import stat
 import tarfile
@@ -22,6 +24,8 @@ from megaflow.infra.checkpoints import NoCheckpoint
 MAX_PATHS = 500_000
 OPAQUE = "MEGAFLOW.opaque"
 
+_ATTRIBUTES = "MEGAFLOW.attributes"
+_KEPT_ATTRIBUTES = ("user.", "system.posix_acl_", "security.capability")
 _CHUNK = 2**20
 _TICK_NS = 20_000_000
 """A file that is written twice within this time may get the same times."""
@@ -47,14 +51,18 @@ def scan(mounts: Collection[str], xattrs: str | None) -> Scan:
             for entry in entries:
                 try:
                     path, found = entry.path, entry.stat(follow_symlinks=False)
+                    names = _attribute_names(path) if stat.S_ISDIR(found.st_mode) else []
+                    attributes = zlib.crc32(_attributes(path, names).encode()) if names else 0
                 except FileNotFoundError:
                     continue
-                if path in mounts or (kind := stat.S_IFMT(found.st_mode)) not in _TYPES:
+                if path in mounts or (kind := stat.S_IFMT(found.st_mode)) == stat.S_IFSOCK:
                     continue
+                if kind == stat.S_IFBLK or (kind == stat.S_IFCHR and found.st_rdev):
+                    raise NoCheckpoint("it has made a device, which no checkpoint holds")
                 if kind == stat.S_IFDIR:
                     folders.append(path)
-                    listing[path] = (found.st_mode, 0, found.st_ino, found.st_uid, found.st_gid)
-                    if xattrs and f"{xattrs}opaque" in os.listxattr(path, follow_symlinks=False):
+                    listing[path] = (found.st_mode, 0, found.st_ino, found.st_uid, found.st_gid, attributes)
+                    if xattrs and f"{xattrs}opaque" in names:
                         listing[f"{path}/"] = (0, 0, found.st_ino)
                 elif kind == stat.S_IFCHR:  # All whiteouts may be links to one file.
                     listing[path] = (kind, 0)
@@ -73,6 +81,12 @@ def differences(before: Scan, after: Listing) -> set[str]:
     if emptied := {path for path in changed if path[-1] == "/" and path in after}:
         changed |= {path for path in after if any(f"{folder}/" in emptied for folder in parents(path))}
     return changed
+
+
+def with_links(paths: set[str], listing: Listing) -> set[str]:
+    """A file's names must be in one layer to come back as one file, and moving a folder changes only some of them."""
+    inodes = {listing[path][2] for path in paths if path in listing and stat.S_ISREG(listing[path][0])}
+    return paths | {path for path, entry in listing.items() if stat.S_ISREG(entry[0]) and entry[2] in inodes}
 
 
 def parents(path: str) -> Iterable[str]:
@@ -113,6 +127,8 @@ def write_path(output: IO[bytes], path: str, member: tarfile.TarInfo, linked: di
     member.type = _TYPES.get(stat.S_IFMT(found.st_mode), tarfile.CHRTYPE)
     member.mode, member.uid, member.gid = stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid
     member.pax_headers = {**member.pax_headers, "mtime": f"{Decimal(found.st_mtime_ns).scaleb(-9):f}"}
+    if attributes := _attributes(path, _attribute_names(path)):
+        member.pax_headers = {**member.pax_headers, _ATTRIBUTES: attributes}
     if member.issym():
         member.linkname = os.readlink(path)
     elif member.isreg() and found.st_nlink > 1 and linked.setdefault(found.st_ino, member.name) != member.name:
@@ -196,9 +212,32 @@ def _describe(path: str, member: tarfile.TarInfo) -> None:
     if (found.st_uid, found.st_gid) != (member.uid, member.gid):
         os.lchown(path, member.uid, member.gid)
     if not member.issym():
+        for name in filter(_is_kept, _attribute_names(path)):  # From an earlier layer, or from its folder's ACL.
+            os.removexattr(path, name)
         os.chmod(path, member.mode)
+        for name, value in json.loads(member.pax_headers.get(_ATTRIBUTES, "{}")).items():
+            os.setxattr(path, name, bytes.fromhex(value))
     moment = int(Decimal(member.pax_headers.get("mtime", member.mtime)).scaleb(9))
     os.utime(path, ns=(moment, moment), follow_symlinks=False)
+
+
+def _attribute_names(path: str) -> list[str]:
+    try:
+        return os.listxattr(path, follow_symlinks=False)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return []
+
+
+def _is_kept(attribute: str) -> bool:
+    return attribute.startswith(_KEPT_ATTRIBUTES) and not attribute.startswith("user.overlay.")
+
+
+def _attributes(path: str, names: Iterable[str]) -> str:
+    """Its own extended attributes, among which are ACLs and capabilities, as JSON. Empty if it has none."""
+    found = {name: os.getxattr(path, name, follow_symlinks=False).hex() for name in sorted(filter(_is_kept, names))}
+    return json.dumps(found) if found else ""
 
 
 def open_plain(path: str) -> IO[bytes]:

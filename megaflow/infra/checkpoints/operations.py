@@ -79,12 +79,15 @@ def on_file(operation: Callable[..., T], place: Place, descriptor: int, argument
         return operation(place, file, *arguments)
 
 
-def begin(place: Place, _: IO[bytes]) -> bytes:
-    """Return the state that `capture` starts from."""
+def begin(place: Place, _: IO[bytes], made: Collection[str]) -> bytes:
+    """Return the state that `capture` starts from. `made` are folders that a new sandbox has, whatever its image."""
     with inside(place.root):
         mounts = mount_points()
+        gone = {it for path in made for it in (path, *files.parents(path)) if not os.path.lexists(it)}
     with inside(place.changes):
-        return _State(mounts, *files.scan(mounts, place.xattrs), [], "").dump()
+        listing, sums = files.scan(mounts, place.xattrs)
+    # This layer is never stored. It has no weight, so the first one that is takes it in.
+    return _State(mounts, listing, sums, [({*listing, *gone}, 0)], "").dump()
 
 
 def capture(place: Place, output: IO[bytes], since: bytes, shell: str, notes: dict[str, str], limit: int) -> Layered:
@@ -101,7 +104,7 @@ def capture(place: Place, output: IO[bytes], since: bytes, shell: str, notes: di
         if (size := sum(entry[1] for entry in listing.values())) > limit:
             raise NoCheckpoint(f"its changed files are {size >> 20:,} MB, and the limit is {limit >> 20:,}")
 
-        layers, paths = before.layers, set(changed) if before.layers else {*changed, *listing}
+        layers, paths = before.layers, files.with_links(changed, listing)
         while layers and layers[-1][1] <= max(2 * _weight(paths, listing), _SMALL_LAYER):
             paths |= layers.pop()[0]
         written, removed = _for_people(changed, before.listing, listing)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 MAX_PROCESSES = 100
 
@@ -24,6 +24,7 @@ class Process(TypedDict):
     folder: str
     variables: list[str]
     user: str
+    umask: NotRequired[str]
     files: list[str]
     """Its standard input, output and error."""
 
@@ -85,7 +86,7 @@ def start_script(process: Process) -> str:
     source, output, errors = map(shlex.quote, process["files"])
     return f"""set -m; cd -- {shlex.quote(process["folder"])} && [[ -x {shlex.quote(process["program"])} ]] || exit
     (
-        export -n $(compgen -e); export {shlex.join(variables)}
+        umask {shlex.quote(process.get("umask", "022"))}; export -n $(compgen -e); export {shlex.join(variables)}
         exec -a {shlex.join([name, process["program"], *arguments])}
     ) <{source} >>{output} 2>>{errors} &"""
 
@@ -139,6 +140,7 @@ def _describe(entry: _Entry) -> Process | None:
         "folder": folder,
         "variables": os.fsdecode(_read(f"{entry.pid}/environ")).split("\0"),
         "user": uid if uid == gid else f"{uid}:{gid}",
+        "umask": status.get("Umask", "022").strip(),
         "files": [it if it.startswith("/") and not it.endswith(" (deleted)") else os.devnull for it in files],
     }
 

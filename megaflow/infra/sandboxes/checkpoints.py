@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 RESTART_SECONDS = 60
 
+_MADE = ("/logs/agent", "/logs/artifacts", "/logs/verifier", "/root", "/tmp", "/var/tmp")
+
 
 class CheckpointingSandbox(ShellSandbox, ABC):
     checkpoint_base = ""
@@ -24,7 +26,7 @@ class CheckpointingSandbox(ShellSandbox, ABC):
     _tracked = b""
 
     async def track_changes(self) -> None:
-        self._tracked, _ = await self._operate(operations.begin)
+        self._tracked, _ = await self._operate(operations.begin, [os.path.normpath(self.workdir), *_MADE])
 
     async def checkpoint(self, notes: Mapping[str, str], limit: int) -> Changes | None:
         if not self._tracked:

@@ -3,7 +3,7 @@
 import asyncio
 import tarfile
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import PurePosixPath
 from typing import Any
@@ -77,6 +77,11 @@ class ImageSandbox(TaskSandbox):
         else:
             self._supervisor.send("mf_fence_shell")
             await self._hand_over(self._agent)
+
+    async def restore(self, layers: Sequence[Content]) -> dict[str, str]:
+        if not self._agent.is_root:
+            self._holder = None  # The layers may give the verifier's folders to anyone.
+        return await super().restore(layers)
 
     async def close(self) -> None:
         self._storage.stop()

@@ -20,15 +20,20 @@ __mf_fetch() {
     builtin read -r __mf_mark && builtin read -r __mf_size && builtin read -r -N "$__mf_size" __mf_command
 }
 
-# For a checkpoint. It is no command, so it leaves $? alone.
+# For a checkpoint. It is no command, so it leaves $? alone. It ends with 1 if no `cd` leads to its folder.
 __mf_describe() {
     builtin printf '\036%sbegin\n' "$__mf_mark"
     builtin declare -p
     builtin printf '\0'
     builtin declare -f
     builtin printf '\0builtin cd -- %q\nOLDPWD=%q\n' "${PWD-}" "${OLDPWD-}"
-    builtin umask -p; builtin alias -p; builtin shopt -p; builtin set +o
-    builtin printf '%s\n\036%sready\n' "${__mf_flags:+builtin set -$__mf_flags}" "$__mf_mark"
+    builtin local __mf_place __mf_ending=ready
+    for ((__mf_place = ${#DIRSTACK[@]} - 1; __mf_place > 0; __mf_place--)); do
+        builtin printf 'builtin pushd -n -- %q\n' "${DIRSTACK[__mf_place]}"
+    done
+    builtin umask -p; builtin trap -p; builtin alias -p; builtin shopt -p; builtin set +o
+    [[ ${PWD-} -ef . ]] || __mf_ending=1
+    builtin printf '%s\n\036%s%s\n' "${__mf_flags:+builtin set -$__mf_flags}" "$__mf_mark" "$__mf_ending"
 }
 
 # Succeeds when there are no more commands. That way round, `set -n` ends the loop and does not spin it.

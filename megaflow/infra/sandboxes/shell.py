@@ -272,6 +272,8 @@ class ShellSandbox:
             await supervisor.wait(lambda: bool(reply.ending), PATIENCE, ("mf_check_run", mark))
             if not (reply.ending and reply.text.fits_in_head):
                 raise NoCheckpoint(f"its shell does not answer, or holds over {_STATE_BYTES >> 20} MB")
+            if reply.ending == "1":
+                raise NoCheckpoint("its shell is in a folder that was removed or moved")
             self._description = script_of(bytes(reply.text.head)) if reply.ending == "ready" else None
         return self._state if self._description is None else self._description
 

@@ -7,7 +7,7 @@ _VARIABLE = re.compile(
 )
 _OWN_VARIABLE = re.compile(
     rb"__mf\w*|_|BASH(OPTS|PID|_(?!ENV$)\w+)?|COMP_WORDBREAKS|DIRSTACK|EPOCH\w+|E?UID|FUNCNAME|GROUPS|HISTCMD|LINENO"
-    rb"|PIPESTATUS|PPID|PWD|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
+    rb"|PIPESTATUS|PPID|PWD|S?RANDOM|SECONDS|SHELLOPTS"
 )
 _OWN_FUNCTION = re.compile(rb"(?ms)^__mf_\w+ \(\) \n\{ \n.*?^\}\n")
 

@@ -10,6 +10,7 @@ import pytest_asyncio
 from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.infra.checkpoints.recorder import Held, NoCheckpoint, Recorder, read_changes, read_files
 from megaflow.infra.sandboxes import checkpoints
+from megaflow.infra.sandboxes.local_sandbox import ONLY_ROOT
 from megaflow.schemas.files import Files
 from tests.infra.sandboxes.rig import reward_of, say
 
@@ -78,6 +79,62 @@ async def test_what_was_done_to_the_images_own_files_comes_back(record, kind):
     assert await say(second.sandbox, listing(folders)) == await say(first.sandbox, listing(folders))
 
 
+async def test_two_names_stay_one_file_when_the_folder_of_one_is_moved(record):
+    first = await record()
+    await first.step("head -c 900000 /dev/urandom >other; mkdir a; echo 1 >file; ln file a/name")
+    second = await record(await first.step("mv a b"))
+    assert await say(second.sandbox, "echo 2 >>file; cat b/name") == "1\n2\n"
+
+
+ATTRIBUTES = """python3 -c 'import os, struct
+entries = [(1, 7, -1), (2, 5, 0), (4, 5, -1), (16, 5, -1), (32, 0, -1)]
+acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *it) for it in entries)
+{}'"""
+
+
+async def test_extended_attributes_come_back(record, kind):
+    if kind == "local":
+        pytest.skip("files in memory have them only on new kernels")
+    first = await record()
+    await first.step("head -c 900000 /dev/urandom >other; mkdir d; touch d/plain program")
+    await first.step(ATTRIBUTES.format('os.setxattr("d", "system.posix_acl_default", acl)'))
+    await first.step(ATTRIBUTES.format('os.setxattr("d", "user.old", b""); os.setxattr("other", "user.a", b"\\xff")'))
+    capability = 'os.setxattr("program", "security.capability", struct.pack("<5I", 2 << 24, 1024, 0, 0, 0))'
+    await first.step(ATTRIBUTES.format(f'{capability}; os.removexattr("d", "user.old")'))
+    second = await record(await first.step("echo 1 >d/plain; touch d/heir"))
+    show = "for p in os.sys.argv[1:]: print([(n, os.getxattr(p, n)) for n in sorted(os.listxattr(p))])"
+    show = f"{ATTRIBUTES.format(show)} * d/*"
+    before = await say(first.sandbox, show)
+    assert all(name in before for name in ("user.a", "acl_default", "acl_access", "capability"))
+    assert await say(second.sandbox, show) == before
+
+
+async def test_a_folder_that_every_sandbox_starts_with_stays_removed_in_a_copy_of_a_copy(record):
+    second = await record(await (await record()).step("cd /; mv /app /moved; rmdir /logs/agent"))
+    checkpoint = await second.checkpoint()
+    assert checkpoint.changes == 0
+    await say((await record(checkpoint)).sandbox, "[[ -d /moved && ! -e /app && ! -e /logs/agent ]]")
+
+
+async def test_there_is_none_while_a_device_exists_or_the_shells_folder_is_gone(record, kind):
+    recorded = await record()
+    with pytest.raises(NoCheckpoint, match="removed or moved"):
+        await recorded.step("mkdir a; cd a; mv ../a ../b")
+    if kind == "docker":
+        with pytest.raises(NoCheckpoint, match="device"):
+            await recorded.step("cd /app; mknod null c 1 3")
+    assert await say((await record(await recorded.step("cd /app; rm -f null"))).sandbox, "ls") == "b\n"
+
+
+async def test_a_user_who_is_not_root_can_write_a_reward_though_root_had_its_folder(record, kind, runtime):
+    if kind == "local" or (kind == "images" and ONLY_ROOT in runtime.shortfalls()):
+        pytest.skip("this sandbox has only root")
+    first = await record(user="nobody")
+    await first.sandbox.run_apart(":", 60, {}, "root")
+    second = await record(await first.checkpoint(), user="nobody")
+    assert (await second.sandbox.run_apart("echo 1 >/logs/verifier/reward.txt", 60, {}, "nobody")).exit_code == 0
+
+
 async def test_a_step_that_changes_nothing_has_no_checkpoint_and_each_quick_write_has_one(record):
     recorded = await record(files=Files(text={"given": "1"}))
     assert (await recorded.step("true")).changes == 0
@@ -119,10 +176,11 @@ async def test_a_large_file_is_not_stored_again_with_each_small_change(record, b
     assert await read_files(blobs, many, ["/app/small3"], 99) == {"/app/small3": Held.NO_FILE}
 
 
-SHELL = r"""mkdir 'a b'; cd 'a b'; export OUT=$'1\n"2\''; plain='declare -- x="y"
+SHELL = r"""mkdir 'a b'; pushd /tmp; pushd '/app/a b'; export OUT=$'1\n"2\''; plain='declare -- x="y"
 z'; list=(a 'b c'); declare -A map=([k]=v); unset PAGER; umask 077; set -o pipefail; shopt -s extglob expand_aliases
-alias hi='echo hello'"""
+alias hi='echo hello'; trap 'echo caught' USR1"""
 ASK = 'pwd; declare -p OUT plain list map; echo "${PAGER-unset}" $OLDPWD; f ab; umask; shopt -o pipefail; hi; env | wc'
+ASK += "; dirs; echo $SHLVL; kill -USR1 $$"
 
 
 async def test_the_shell_keeps_its_folder_variables_functions_and_options(record):
@@ -137,21 +195,33 @@ async def test_the_shell_keeps_its_folder_variables_functions_and_options(record
     assert await say(third.sandbox, ASK) == await say(first.sandbox, ASK)
 
 
+async def test_what_the_shell_lost_to_a_stages_tests_is_lost_in_a_copy_too(record):
+    first = await record()
+    checkpoint = await first.step("plain=1; export kept=2")
+    assert await reward_of(first.sandbox, "echo 1 >/logs/verifier/reward.txt") == 1
+    second = await record(await first.checkpoint() or checkpoint)
+    assert await say(second.sandbox, "echo $plain $kept") == await say(first.sandbox, "echo $plain $kept")
+
+
 async def test_a_server_is_started_again_and_its_command_is_not(record):
     first = await record()
     checkpoint = await first.step(
         """mkdir site; head -c 9 /dev/urandom | md5sum >site/page; echo once >>count
-        (cd site; WORD=mine exec python3 -m http.server 8123 -b 127.0.0.1 &>>../log) &
+        (cd site; umask 027; WORD=mine exec python3 -m http.server 8123 -b 127.0.0.1 &>>../log) &
         until : </dev/tcp/127.0.0.1/8123; do sleep 0.02; done 2>/dev/null"""
     )
     assert checkpoint.processes == ["python3 -m http.server 8123 -b 127.0.0.1"]
     second = await record(checkpoint)
     get = """python3 -c 'import urllib.request as it; print(it.urlopen("http://127.0.0.1:8123/page").read())'
-    grep -c GET log; cat count; grep -lz WORD=mine /proc/[0-9]*/environ 2>/dev/null | wc -l"""
+    grep -c GET log; cat count; grep -lz WORD=mine /proc/[0-9]*/environ 2>/dev/null | wc -l
+    cat /proc/[0-9]*/status 2>/dev/null | grep -c 'Umask:.0027'"""
     assert await say(second.sandbox, get) == await say(first.sandbox, get)
     assert (await second.checkpoint()).processes == checkpoint.processes
     assert await reward_of(second.sandbox, ": </dev/tcp/127.0.0.1/8123 && echo 1 >/logs/verifier/reward.txt") == 1
-    assert (await second.checkpoint()).processes == checkpoint.processes
+    async with asyncio.timeout(30):  # The verifier's last processes take a moment to end.
+        while not (after := await second.checkpoint()) or after.obstacle:
+            await asyncio.sleep(0.02)
+    assert after.processes == checkpoint.processes
 
 
 @pytest.mark.parametrize(
