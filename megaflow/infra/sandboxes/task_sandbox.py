@@ -82,7 +82,7 @@ class TaskSandbox(CheckpointingSandbox):
         """With none of the agent's processes left, there is nobody to hide the tests from."""
         answer = (await self._supervisor.ask("mf_end_shell_if_alone")).exit_code
         if answer != _SHELL_KEPT:
-            self._has_shell, self._is_shell_missed = False, False
+            self._has_shell, self._is_shell_missed, self._description = False, False, None
         return answer == _ALONE
 
     async def _start_verifier_shell(self, tar_bytes: int, user: str | None) -> "_VerifierShell":
