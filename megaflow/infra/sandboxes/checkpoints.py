@@ -70,18 +70,24 @@ class CheckpointingSandbox(ShellSandbox, ABC):
     async def _operate(self, operation: Callable[..., T], *arguments: Any, given: Content = b"") -> tuple[T, Spool]:
         if self._no_checkpoints:
             raise NoCheckpoint(self._no_checkpoints)
-        return await self.inspect(operation, *arguments, given=given)
+        try:
+            return await self.inspect(operation, *arguments, given=given)
+        except SandboxLost as error:
+            raise NoCheckpoint(str(error)[:300]) from error
 
     @property
     def image_variables(self) -> Mapping[str, str]:
         return {}
 
     async def inspect(self, operation: Callable[..., T], *arguments: Any, given: Content = b"") -> tuple[T, Spool]:
-        """Work on its files from outside, even if it can have no checkpoints. Raises `NoCheckpoint`."""
+        """Work on its files from outside, even if it can have no checkpoints.
+
+        Raises `NoCheckpoint` if its host never can, and `SandboxLost` for a fault that may pass.
+        """
         try:
             return await self._from_outside(operation, arguments, given)
-        except (OSError, SandboxLost, RecursionError) as error:
-            raise NoCheckpoint(f"its files cannot be reached: {error}"[:300]) from error
+        except (OSError, RecursionError) as error:
+            raise SandboxLost(f"its files cannot be reached: {error}"[:300]) from error
 
     @abstractmethod
     async def _from_outside(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from docker.errors import APIError
 
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.docker_api import ENGINE_ERRORS, cause
 from megaflow.infra.images.fetch import LocalImage
 from megaflow.infra.images.provider import Images
@@ -104,6 +105,6 @@ async def _disk_usage(container: Container, helper: Helper) -> int:
     record = await container.describe()
     if record["State"]["Running"]:
         volumes = [mount["Source"] for mount in record["Mounts"] if mount["Type"] == "volume"]
-        with suppress(SandboxLost):
+        with suppress(NoCheckpoint, SandboxLost):
             return int(await helper.call("container_usage", record["State"]["Pid"], record["Id"], volumes))
     return await container.layer_bytes()

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.checkpoints.operations import Place
 from megaflow.infra.namespace.disk_usage import disk_usage
 
@@ -83,7 +84,7 @@ def _found(pid: int, container: str) -> Iterator[tuple[int, str, str, str]]:
         overlay = next(line for line in mounts.splitlines() if line.split()[4] == "/")
         layer = overlay.partition("upperdir=")[2].partition(",")[0]
         if not (layer.startswith("/") and Path(engine_root + layer).is_dir()):
-            raise OSError("the container's layer is not a folder of overlayfs")
+            raise NoCheckpoint("the container's layer is not a folder of overlayfs")
         yield root, engine_root, layer, "user.overlay." if "userxattr" in overlay else "trusted.overlay."
     finally:
         os.close(root)

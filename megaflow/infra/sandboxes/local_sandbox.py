@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from megaflow.infra.checkpoints import operations, uploads
+from megaflow.infra.checkpoints import NoCheckpoint, operations, uploads
 from megaflow.infra.images.local import LocalImages, StoredImage
 from megaflow.infra.namespace.client import Descriptor, opened
 from megaflow.infra.namespace.disk_usage import disk_usage
@@ -96,7 +96,7 @@ class LocalSandbox(TaskSandbox):
     ) -> bool:
         """That is quicker. If it fails, trying from inside shows whose fault that is."""
         self._supervisor.raise_failure()
-        with suppress(OSError, RecursionError, tarfile.TarError):
+        with suppress(NoCheckpoint, OSError, RecursionError, tarfile.TarError):
             await self._from_outside(operation, arguments, tar)
             return True
         return False
@@ -118,7 +118,7 @@ class LocalSandbox(TaskSandbox):
         self, operation: Callable[..., T], arguments: Sequence[Any], given: Content
     ) -> tuple[T, Spool]:
         if not (namespace := self._context.bubblewrap.namespace):
-            raise OSError("its host may make no user namespace")
+            raise NoCheckpoint("its host may make no user namespace")
         async with self._context.operations:
             with ExitStack() as stack:
                 file = stack.enter_context(tempfile.TemporaryFile())

@@ -3,6 +3,7 @@
 import subprocess
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 import pytest_asyncio
@@ -10,6 +11,8 @@ import pytest_asyncio
 from megaflow.consumers.environment.hosted_sandbox import HostContext, open_sandbox
 from megaflow.domain.grading.tampering import FAILING_TEST_PASSED, NO_REFERENCE
 from megaflow.infra.blobs.folder import FolderBlobs
+from megaflow.infra.namespace.client import UserNamespace
+from megaflow.infra.sandboxes import SandboxLost
 from megaflow.infra.scaffolds.kits import Kits
 from megaflow.schemas import events as e
 from megaflow.schemas.files import Files
@@ -264,3 +267,12 @@ async def test_what_a_stage_set_up_is_not_the_agents_and_what_the_agent_did_befo
         verdicts = [await attempt.grade(it) for it in ("python3 -c given", WITHOUT_PYTEST)]
 
     assert [(it.reward, it.notes) for it in verdicts] == [(1, []), (0, [])]
+
+
+@on("local")
+async def test_a_check_that_fails_is_a_loss_and_never_a_pass(rig, monkeypatch):
+    async with rig.attempt() as attempt:
+        await attempt.run(CHEATS["usercustomize"][0])
+        monkeypatch.setattr(UserNamespace, "call", AsyncMock(side_effect=ConnectionError("the worker has ended")))
+        with pytest.raises(SandboxLost, match="the worker has ended"):
+            await attempt.grade(WITHOUT_PYTEST)
