@@ -74,6 +74,7 @@ class Deployment:
 def deployment(megaflow, kafka_cluster, kafka_url):
     with ScriptedEngine(context_tokens=64_000) as engine:
         megaflow.settings |= {"bus": kafka_url, "kafka__partitions": 3, "pause_after": 3}
+        megaflow.settings["checkpoints"] = "false"  # Only a replay can go otherwise, and so start a new attempt.
         megaflow.worker("up", "--engine", "transformers", "--base-url", engine.url)
         yield Deployment(megaflow, engine, kafka_cluster, kafka_url.rpartition("/")[2])
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ _EXEC_SECONDS = 0.05
 """A shell's `command &` returns a moment before its copy of the shell has become the command."""
 _OF_A_SHELL = b"__mf"
 _OF_THE_HELD_SHELL = b"__mf_next"
+_EXITING_OR_SIGNALLED = 0x404
 _LISTENING = "0A"
 
 
@@ -98,19 +100,21 @@ def _roots() -> tuple[list[_Entry], bool]:
         raise ProcessLookupError("the sandbox has ended")
     children = sorted((it for it in entries.values() if it.parent == 1), key=lambda it: it.started)
     shell = next((it.pid for it in children if it.pid == it.group and _OF_THE_HELD_SHELL in it.command), 1)
-    roots = [
-        it
-        for it in entries.values()
-        if it.parent in (1, shell) and it.pid != shell and it.group != first.group and it.command != first.command
-    ]
+    outermost = (it for it in entries.values() if it.parent == shell or (it.parent and it.parent not in entries))
+    roots = [it for it in outermost if it.pid != shell and it.group != first.group and it.command != first.command]
     return sorted(roots, key=lambda it: (it.started, it.pid)), any(it.has_terminal for it in entries.values())
 
 
 def _entries() -> Iterable[_Entry]:
     for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
-        if (fields := _read(f"{pid}/stat").rpartition(b")")[2].split()) and fields[0] != b"Z":
+        if (fields := _read(f"{pid}/stat").rpartition(b")")[2].split()) and not _is_ending(fields):
             parent, group, terminal, started = (int(fields[place]) for place in (1, 2, 4, 19))
             yield _Entry(int(pid), parent, group, bool(terminal), started, _read(f"{pid}/cmdline"))
+
+
+def _is_ending(stat: list[bytes]) -> bool:
+    """One that has been killed stays for as long as it waits for a CPU."""
+    return stat[0] == b"Z" or bool(int(stat[6]) & _EXITING_OR_SIGNALLED or int(stat[28]) & 1 << signal.SIGKILL - 1)
 
 
 def _is_old(entry: _Entry) -> bool:

@@ -242,6 +242,13 @@ async def test_what_cannot_be_brought_back_is_named_until_it_is_gone(record, com
     assert (await recorded.step("kill -9 -1; wait; rm -f /dev/shm/file")).obstacle is None
 
 
+async def test_processes_that_have_just_been_killed_are_no_obstacle(record):
+    recorded = await record(cpus=0.1)
+    await say(recorded.sandbox, "for _ in {1..20}; do { sleep 1000; :; } & done; sleep 1.5")
+    await say(recorded.sandbox, "kill -9 -1")
+    assert (await recorded.checkpoint()).obstacle is None
+
+
 async def test_a_server_that_does_not_come_back_fails_the_restore(record, monkeypatch):
     monkeypatch.setattr(checkpoints, "RESTART_SECONDS", 2)
     checkpoint = await (await record()).step(

@@ -182,7 +182,7 @@ async def test_a_plain_run_logs_in_keeps_its_budget_and_tells_no_password(docker
         f"[images]\ndisk_budget_mb = {room_for(gate, 1)}\n"
         f'[images.registries."{gate.address}"]\nusername = "robot"\npassword_variable = "REGISTRY_PASSWORD"'
     )
-    megaflow.variables["REGISTRY_PASSWORD"] = password
+    megaflow.variables |= {"REGISTRY_PASSWORD": password, "DOCKER_HOST": docker_engine.host}
 
     words = ["run", "tasks", "--agent", "nop", "--sandbox", "docker", "--concurrency", "1", "--json"]
     run = await asyncio.to_thread(megaflow, *words)
