@@ -135,8 +135,9 @@ class LocalSidecar:
     async def _until_started(self, main: _Logged) -> None:
         while (status := await main.wait(0.005)) is None:
             with suppress(OSError):
-                name = Path(f"/proc/{self._first.first_pid}/root/proc/2/comm").read_text(errors="replace").strip()
-                if name not in ("bwrap", _LOADER):
+                shown = Path(f"/proc/{self._first.first_pid}/root/proc")  # At first it is still the machine's.
+                first, second = ((shown / it / "comm").read_text(errors="replace").strip() for it in "12")
+                if first == "bwrap" and second not in ("bwrap", _LOADER):
                     return
         if status and main.log.startswith((b"bwrap: ", b"setpriv: ")):
             raise self._no_start(main.log)
