@@ -18,16 +18,9 @@ from megaflow.infra.blobs.folder import FolderBlobs
 from megaflow.infra.spool import reader
 from megaflow.schemas.errors import BadInput, Outage
 from megaflow.schemas.files import Archive, Files
+from tests.infra.images.rig import member
 
 SECRET = "signature=hush"
-
-
-def member(name, content=b"", **fields):
-    header = tarfile.TarInfo(name)
-    header.size = len(content)
-    for field, value in fields.items():
-        setattr(header, field, value)
-    return header, content
 
 
 def link(name, target, kind=tarfile.SYMTYPE):

@@ -26,6 +26,8 @@ from megaflow.infra.sandboxes.supervisor import COMMAND
 from megaflow.schemas.tasks import Environment
 
 NOBODY = 65534
+FIRST_PID = re.compile(rb'"child-pid": (\d+)\D')
+"""In what bwrap writes to `--info-fd`, once the whole number is there."""
 
 _PROGRAMS = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"]
 _HARMLESS_SETTINGS = [
@@ -186,7 +188,7 @@ class Confined(Pipes):
         """It is 0 until bwrap has made that process."""
         if self._input.closed:
             raise SandboxLost("the sandbox was closed")
-        if not self._first_pid and (found := re.search(rb'"child-pid": (\d+)\D', os.pread(self._info.fileno(), 99, 0))):
+        if not self._first_pid and (found := FIRST_PID.search(os.pread(self._info.fileno(), 99, 0))):
             self._first_pid = int(found[1])
             self._info.close()
         return self._first_pid

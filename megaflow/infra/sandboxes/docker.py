@@ -29,7 +29,7 @@ from megaflow.infra.sandboxes.shell import ShellSandbox
 from megaflow.infra.sandboxes.sidecars import sidecar_config, until_healthy
 from megaflow.infra.sandboxes.storage import Disk
 from megaflow.infra.sandboxes.supervisor import COMMAND
-from megaflow.infra.sandboxes.task_images import TaskImages, workdir_of
+from megaflow.infra.sandboxes.task_images import TaskImages, host_names, workdir_of
 from megaflow.schemas.containers import Sidecar
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.files import Files
@@ -231,7 +231,6 @@ class DockerRuntime:
 
     def _config(self, image: LocalImage, environment: Environment, mounts: Mounts) -> dict[str, Any]:
         """Spelled out in the engine's terms, since the SDK's builder adds this machine's proxy variables."""
-        names = ["main", *(sidecar.name for sidecar in environment.sidecars)] if environment.sidecars else []
         return {
             "Image": image.id,
             "Entrypoint": COMMAND,
@@ -254,7 +253,7 @@ class DockerRuntime:
                     {"Type": "bind", "Source": str(source), "Target": target, "ReadOnly": True}
                     for target, source in mounts.items()
                 ],
-                "ExtraHosts": [f"{name}:127.0.0.1" for name in dict.fromkeys(["sandbox", *names])],
+                "ExtraHosts": [f"{name}:127.0.0.1" for name in host_names(environment)],
             },
         }
 

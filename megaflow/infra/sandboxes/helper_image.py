@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import subprocess
 import sys
 import tarfile
@@ -19,6 +18,7 @@ from docker.errors import NotFound
 from megaflow.infra.sandboxes import helper_server
 from megaflow.infra.sandboxes.enter import PYTHON_OPTIONS
 from megaflow.infra.sandboxes.firewall import find_program
+from megaflow.infra.sandboxes.libraries import libraries_of
 
 REPOSITORY = "megaflow-helper"
 ENTER = files(__package__).joinpath("enter.py").read_text()
@@ -51,8 +51,7 @@ def provide(client: Any) -> str:
     python = Path(sys.executable).resolve()
     modules = [Path(it) for it in _output(python, *PYTHON_OPTIONS, "-c", _LIST_MODULES, SERVER, ENTER).splitlines()]
     programs = [Path(path) for path in map(find_program, _PROGRAMS) if path]
-    linked = _output("ldd", python, *programs, *(module for module in modules if module.suffix == ".so"))
-    libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", linked)]
+    libraries = libraries_of(python, *programs, *(module for module in modules if module.suffix == ".so"))
     paths = sorted({path for path in (python, *modules, *programs, *libraries) if path.is_file()})
     tag = hashlib.sha256(repr([(path, path.stat().st_size) for path in paths]).encode()).hexdigest()[:16]
 

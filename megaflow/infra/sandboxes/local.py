@@ -33,7 +33,7 @@ from megaflow.infra.sandboxes.local_sandbox import (
 from megaflow.infra.sandboxes.overlays import NoOverlays, Overlays
 from megaflow.infra.sandboxes.seccomp import system_call_filter
 from megaflow.infra.sandboxes.shell import DEFAULT_WORKDIR, ShellSandbox, require_root
-from megaflow.infra.sandboxes.task_images import TaskImages, workdir_of
+from megaflow.infra.sandboxes.task_images import TaskImages, host_names, workdir_of
 from megaflow.infra.spool import Content
 from megaflow.schemas.errors import BadInput
 from megaflow.schemas.sandbox_kinds import DEFAULT_IMAGE, IMAGES, LOCAL, PUSH
@@ -283,8 +283,7 @@ def _ways_to_call(path: str, usage: str, namespace: UserNamespace | None) -> lis
 
 
 def _network_files(environment: Environment) -> dict[str, str]:
-    beside = ["main", *(sidecar.name for sidecar in environment.sidecars)] if environment.sidecars else []
-    files = {"/etc/hosts": f"127.0.0.1 {' '.join(['localhost', 'sandbox', *beside])}\n::1 localhost\n"}
+    files = {"/etc/hosts": f"127.0.0.1 localhost {' '.join(host_names(environment))}\n::1 localhost\n"}
     return files | ({"/etc/resolv.conf": slirp.resolv_conf()} if environment.network else {})
 
 

@@ -145,8 +145,6 @@ class MachineSandbox(LocalSandbox):
         self._context = context
         self._namespaces = Namespaces(bubblewrap, environment, Launch(bubblewrap.on_machine(environment, mounts)))
         super().__init__(self._namespaces, context.sandboxes, environment, _cpus(environment))
-        if not bubblewrap.namespace:
-            self._no_checkpoints = "its host may make no user namespace"
 
     async def _account(self, user: str | None) -> Account:
         require_root(user)

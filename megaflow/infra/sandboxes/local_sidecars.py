@@ -3,9 +3,7 @@
 import asyncio
 import fcntl
 import os
-import re
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -21,6 +19,7 @@ from megaflow.infra.sandboxes.accounts import ROOT, Account, Accounts
 from megaflow.infra.sandboxes.bubblewrap import Bubblewrap, Confined
 from megaflow.infra.sandboxes.cgroups import Cgroup
 from megaflow.infra.sandboxes.image_sandbox import variables_of
+from megaflow.infra.sandboxes.libraries import libraries_of
 from megaflow.infra.sandboxes.overlays import Overlays
 from megaflow.infra.sandboxes.pipes import Pipes, start_in
 from megaflow.infra.sandboxes.sidecar_health import failed_check, not_ready, poll_pause
@@ -188,6 +187,5 @@ def _switch_to(account: Account) -> tuple[list[str], Mounts]:
 def _setpriv_files() -> Mounts:
     if not (program := shutil.which("setpriv")):
         raise ImageUnavailable("a sidecar that is not root needs setpriv on its host (apt install util-linux)")
-    libraries = re.findall(r"(/\S+) \(0x", subprocess.run(["ldd", program], capture_output=True, text=True).stdout)
-    paths = map(Path, [program, *libraries])
+    paths = [Path(program), *libraries_of(program)]
     return {f"{_LENT}/{_LOADER if path.name.startswith('ld-') else path.name}": path for path in paths}

@@ -74,3 +74,9 @@ class TaskImages(Generic[Image]):
 
 def workdir_of(environment: Environment, images_own: str | None) -> str:
     return environment.workdir or ((images_own or "/") if environment.image or environment.build else DEFAULT_WORKDIR)
+
+
+def host_names(environment: Environment) -> list[str]:
+    """Those that stand for loopback in a sandbox and its sidecars."""
+    beside = ["main", *(sidecar.name for sidecar in environment.sidecars)] if environment.sidecars else []
+    return list(dict.fromkeys(["sandbox", *beside]))

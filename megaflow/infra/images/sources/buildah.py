@@ -28,7 +28,7 @@ from megaflow.infra.images.store.manifest import short_name
 from megaflow.infra.images.store.record import Record
 from megaflow.infra.namespace.client import Descriptor
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, slirp
-from megaflow.infra.sandboxes.bubblewrap import AS_ROOT, file_of, machine_files
+from megaflow.infra.sandboxes.bubblewrap import AS_ROOT, FIRST_PID, file_of, machine_files
 from megaflow.infra.sandboxes.cgroups import Cgroup, Cgroups
 from megaflow.infra.sandboxes.firewall import Firewall
 from megaflow.infra.sandboxes.seccomp import only_root_filter
@@ -174,7 +174,7 @@ class Build:
     async def _connect(self, info: "_Line", stack: AsyncExitStack) -> None:
         """Bubblewrap names its first process, and waits."""
         said = b""
-        while not (first := re.search(rb'"child-pid": (\d+)\D', said)):
+        while not (first := FIRST_PID.search(said)):
             if not (data := await info.read()):
                 return
             said += data
