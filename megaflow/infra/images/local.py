@@ -14,7 +14,7 @@ import structlog
 from megaflow.infra.checkpoints import NoCheckpoint
 from megaflow.infra.images.build_lock import OpenBlobs
 from megaflow.infra.images.lending import Lender, Loan, LocalImage
-from megaflow.infra.images.local_fetch import LocalContext, LocalFetch
+from megaflow.infra.images.local_fetch import LocalFetch, StoreContext
 from megaflow.infra.images.logins import Logins
 from megaflow.infra.images.names import check_name, registry_of
 from megaflow.infra.images.pull_queue import PullQueue, PullTicket
@@ -70,7 +70,7 @@ class LocalImages:
         self._may_stub = may_stub
         self._logins = Logins(settings.registries)
         self._pulls, self._engine = PullQueue(settings.concurrent_pulls), Engine()
-        self._opened: LocalContext | None = None
+        self._opened: StoreContext | None = None
         self._opening = asyncio.Lock()
         self._lender: Lender[StoredImage]
 
@@ -165,7 +165,7 @@ class LocalImages:
         except OSError as error:
             log.warning("the disk budget could not be checked", cause=str(error))
 
-    async def _open(self) -> LocalContext:
+    async def _open(self) -> StoreContext:
         async with self._opening:
             if not self._opened:
                 store, budget_mb = self._settings.store, self._settings.disk_budget_mb
@@ -173,7 +173,7 @@ class LocalImages:
                 converter = Converter(self.catalog, host, self._logins)
                 lookup = Lookup(self.catalog, host, self._engine, converter, self._mirrors)
                 build = partial(Build, host, self._firewall, self._settings.build_memory_mb)
-                self._opened = LocalContext(host, self.catalog, converter, lookup, self._pulls, build)
+                self._opened = StoreContext(host, self.catalog, converter, lookup, self._pulls, build)
         return self._opened
 
 

@@ -28,7 +28,7 @@ PackContext = Callable[[], Awaitable[Content]]
 
 
 @dataclass(frozen=True)
-class LocalContext:
+class StoreContext:
     """What the fetches of one host share."""
 
     host: HostStore
@@ -40,7 +40,7 @@ class LocalContext:
 
 
 class LocalFetch:
-    def __init__(self, context: LocalContext, loan: Loan, timeout: float) -> None:
+    def __init__(self, context: StoreContext, loan: Loan, timeout: float) -> None:
         self.build_log = ""
         self._context, self._host, self._lookup = context, context.host, context.lookup
         self._loan, self._timeout, self._turn = loan, timeout, partial(context.pulls.take, loan.ticket)

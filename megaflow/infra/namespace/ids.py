@@ -47,7 +47,12 @@ class IdMap:
                 words = [str(number) for each in ranges for number in each]
                 subprocess.run([f"new{kind}map", str(pid), *words], check=True, capture_output=True)
             else:
-                Path(f"/proc/{pid}/{kind}_map").write_text("".join("{} {} {}\n".format(*each) for each in ranges))
+                Path(f"/proc/{pid}/{kind}_map").write_text(map_text(ranges))
+
+
+def map_text(ranges: Ranges) -> str:
+    """As a process's uid_map or gid_map takes them."""
+    return "".join("{} {} {}\n".format(*each) for each in ranges)
 
 
 def id_maps() -> list[IdMap]:

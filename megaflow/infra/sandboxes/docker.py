@@ -65,7 +65,6 @@ class DockerRuntime:
         firewall: Firewall | None = None,
     ) -> None:
         """Hosts agree through the blob store on which of them builds an image."""
-        self.version = ""
         self._labels = {DEPLOYMENT_LABEL: deployment, HOST_LABEL: host}
         self._default_image = default_image
         self._mirrors = mirrors or {}
@@ -92,7 +91,6 @@ class DockerRuntime:
             raise BadInput(f"the Docker engine fails ({cause(error)}): restart it, or use --sandbox local") from error
         if missing := [limit for limit in ("MemoryLimit", "CpuCfsQuota", "PidsLimit") if not info.get(limit)]:
             log.warning("this Docker engine cannot enforce some limits", missing=missing)
-        self.version = f"Docker {info['ServerVersion']}"
         self._cpus = info["NCPU"] if info.get("CpuCfsQuota") else 0
         context = FetchContext(
             self._api,

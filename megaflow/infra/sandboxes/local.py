@@ -74,7 +74,6 @@ class LocalRuntime:
     def __init__(
         self, deployment: str, host: str, firewall: Firewall | None = None, images: LocalImageOptions | None = None
     ) -> None:
-        self.version = ""
         self._firewall, self._options = firewall or Firewall(), images
         self._no_network: asyncio.Task[str | None] | None = None
         self._no_images = "it was not given a store for them"
@@ -98,7 +97,7 @@ class LocalRuntime:
                 namespace = await stack.enter_async_context(UserNamespace())
             except NamespaceUnavailable as error:
                 self._no_images = f"{error}: {_ALLOW_NAMESPACES}"
-            self.version, usage = [(await _output_of(path, option)).strip() for option in ("--version", "--help")]
+            usage = await _output_of(path, "--help")
             self._context = await self._first_that_works(_ways_to_call(path, usage, namespace))
             if self._bubblewrap.namespace and self._options:
                 await self._enable_images(stack, self._bubblewrap.namespace, self._options)

@@ -27,6 +27,7 @@ from megaflow.infra.images.store.image_folder import write_image
 from megaflow.infra.images.store.manifest import short_name
 from megaflow.infra.images.store.record import Record
 from megaflow.infra.namespace.client import Descriptor
+from megaflow.infra.namespace.ids import map_text
 from megaflow.infra.sandboxes import ImageUnavailable, SandboxLost, slirp
 from megaflow.infra.sandboxes.bubblewrap import AS_ROOT, FIRST_PID, file_of, machine_files
 from megaflow.infra.sandboxes.cgroups import Cgroup, Cgroups
@@ -129,8 +130,7 @@ class Build:
         files |= {"passwd": "root:x:0:0::/root:/bin/sh\n", "hosts": "127.0.0.1 localhost\n"}
         files["resolv.conf"] = slirp.resolv_conf()
         ids = self._host.namespace.ids.nested()
-        for name, ranges in (("uid_map", ids.users), ("gid_map", ids.groups)):
-            files[name] = "".join("{} {} {}\n".format(*each) for each in ranges)
+        files |= {"uid_map": map_text(ids.users), "gid_map": map_text(ids.groups)}
         options = [] if "memory" in self._cgroups.parents else [f"--ulimit data={self._memory_mb * 2**20}"]
         if not ids.has_range:  # Apt downloads as a user of its own.
             files["apt"] = 'APT::Sandbox::User "root";\n'
